@@ -1,0 +1,42 @@
+import js from '@eslint/js';
+import { defineConfig } from 'eslint/config';
+import globals from 'globals';
+import typescript from 'typescript-eslint';
+
+/** From the top down. A package may import only those after it. */
+const PACKAGES = ['cli', 'daemon', 'nfs', 'fs', 'cluster', 'meta', 'storage', 'etcd', 'rpc', 'runtime'];
+
+const importDirection = PACKAGES.map((name, index) => {
+  const above = PACKAGES.slice(0, index).join('|');
+  const patterns = [
+    ...(above ? [{ regex: `^(\\.\\./)+(${above})/`, message: 'Imports point down the layers, never up.' }] : []),
+    ...(name === 'etcd' ? [] : [{ regex: '^etcd3($|/)', message: 'Only src/etcd imports etcd3.' }]),
+  ];
+  return { files: [`src/${name}/**`], rules: { 'no-restricted-imports': ['error', { patterns }] } };
+});
+
+export default defineConfig(
+  { ignores: ['dist', '.tools', '.etcfs-dev'] },
+  {
+    files: ['**/*.{js,ts}', 'bin/etcfs', 'bin/etcfsctl'],
+    extends: [js.configs.recommended],
+    languageOptions: { globals: globals.node },
+  },
+  {
+    files: ['src/**/*.ts'],
+    extends: [typescript.configs.recommendedTypeChecked],
+    languageOptions: { parserOptions: { projectService: true } },
+    rules: {
+      '@typescript-eslint/explicit-function-return-type': ['error', { allowExpressions: true }],
+      '@typescript-eslint/only-throw-error': ['error', { allow: [{ from: 'file', name: 'Miss' }] }],
+    },
+  },
+  {
+    files: ['src/**'],
+    ignores: PACKAGES.map((name) => `src/${name}/**`),
+    rules: {
+      'no-restricted-syntax': ['error', { selector: 'Program', message: 'Give this package a place in PACKAGES.' }],
+    },
+  },
+  importDirection,
+);

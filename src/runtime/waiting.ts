@@ -1,0 +1,64 @@
+import type { Runtime } from './runtime.js';
+
+const FIRST_BACKOFF_MS = 2;
+const LONGEST_BACKOFF_MS = 250;
+
+export function sleep({ clock, signal }: Runtime, delayMs: number): Promise<void> {
+  return new Promise((resolve, reject) => {
+    signal.throwIfAborted();
+    const abort = (): void => {
+      cancel();
+      reject(signal.reason as Error);
+    };
+    const cancel = clock.after(delayMs, () => {
+      signal.removeEventListener('abort', abort);
+      resolve();
+    });
+    signal.addEventListener('abort', abort);
+  });
+}
+
+/** A random delay that grows with `attempt` (from 0), so that two who collided do not collide again. */
+export function backOff(runtime: Runtime, attempt: number): Promise<void> {
+  return sleep(runtime, runtime.random.fraction() * Math.min(LONGEST_BACKOFF_MS, FIRST_BACKOFF_MS * 2 ** attempt));
+}
+
+/** Runs `task` until the runtime ends, resting `intervalMs` before each turn. */
+export async function repeat(runtime: Runtime, intervalMs: number, task: () => Promise<void> | void): Promise<never> {
+  for (;;) {
+    await sleep(runtime, intervalMs);
+    await task();
+  }
+}
+
+export interface Deferred<T> {
+  readonly promise: Promise<T>;
+  readonly resolve: (value: T | PromiseLike<T>) => void;
+  readonly reject: (reason: unknown) => void;
+}
+
+export function deferred<T>(): Deferred<T> {
+  let resolve!: Deferred<T>['resolve'];
+  let reject!: Deferred<T>['reject'];
+  const promise = new Promise<T>((...settlers) => ([resolve, reject] = settlers));
+  return { promise, resolve, reject };
+}
+
+/** Like `Promise.all`, but a failure is reported only when nothing is running any more. */
+export async function allFinished(work: readonly Promise<unknown>[]): Promise<void> {
+  for (const result of await Promise.allSettled(work)) {
+    if (result.status === 'rejected') throw result.reason;
+  }
+}
+
+/** Resolves once any of the signals has aborted. */
+export function ending(...signals: readonly AbortSignal[]): Promise<void> {
+  return new Promise((resolve) => {
+    const done = (): void => {
+      for (const signal of signals) signal.removeEventListener('abort', done);
+      resolve();
+    };
+    for (const signal of signals) signal.addEventListener('abort', done);
+    if (signals.some(({ aborted }) => aborted)) done();
+  });
+}
