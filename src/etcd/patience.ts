@@ -1,0 +1,41 @@
+import type { Runtime } from '../runtime/runtime.js';
+import { backOff } from '../runtime/waiting.js';
+import { isFault, type Etcd, type Key, type KeyValue, type Revision } from './etcd.js';
+import { under } from './requests.js';
+
+const SCAN_PAGE_KEYS = 10_000;
+/** A blip passes in silence; an outage is logged about every five seconds. */
+const ATTEMPTS_PER_WARNING = 40;
+const QUIET_ATTEMPTS = 3;
+
+/** Repeats a call until etcd answers it. The call must be safe to apply twice. */
+export async function patiently<T>(runtime: Runtime, call: () => Promise<T>): Promise<T> {
+  for (let attempt = 0; ; attempt++) {
+    runtime.signal.throwIfAborted();
+    try {
+      return await call();
+    } catch (error) {
+      if (!isFault(error, 'unsure')) throw error;
+      if (attempt % ATTEMPTS_PER_WARNING === QUIET_ATTEMPTS)
+        runtime.log.warn({ cause: error.message }, 'waiting for etcd');
+      await backOff(runtime, attempt);
+    }
+  }
+}
+
+/** Every key under `prefix`, in order and in pages, all as of `revision` if there is one. */
+export async function* scan(
+  runtime: Runtime,
+  etcd: Etcd,
+  prefix: Key,
+  revision: Revision | undefined,
+  limit = SCAN_PAGE_KEYS,
+): AsyncGenerator<readonly KeyValue[], void> {
+  const { end } = under(prefix);
+  for (let key = prefix; ;) {
+    const { found, more } = await patiently(runtime, () => etcd.get({ op: 'get', key, end, revision, limit }));
+    yield found;
+    if (!more) return;
+    key = `${found.at(-1)!.key}\0`;
+  }
+}
