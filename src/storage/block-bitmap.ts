@@ -1,0 +1,105 @@
+import type { BlockRun } from './blocks.js';
+
+const WORD_BITS = 32;
+const PAGE_WORDS = 1024;
+const PAGE_BLOCKS = PAGE_WORDS * WORD_BITS;
+
+interface Page {
+  readonly words: Int32Array;
+  count: number;
+}
+
+function bitsSet(word: number): number {
+  word -= (word >>> 1) & 0x55555555;
+  word = (word & 0x33333333) + ((word >>> 2) & 0x33333333);
+  return Math.imul((word + (word >>> 4)) & 0x0f0f0f0f, 0x01010101) >>> 24;
+}
+
+/** A set of device blocks. Only stretches with a member take memory. */
+export class BlockBitmap {
+  private readonly pages = new Map<number, Page>();
+  count = 0;
+
+  add(run: BlockRun): void {
+    this.update(run, true);
+  }
+
+  delete(run: BlockRun): void {
+    this.update(run, false);
+  }
+
+  countIn({ first, count }: BlockRun): number {
+    const end = first + count;
+    let members = 0;
+    for (let block = this.nextIn(first, end); block < end;) {
+      const stop = this.nextOut(block, end);
+      members += stop - block;
+      block = this.nextIn(stop, end);
+    }
+    return members;
+  }
+
+  /** The first member in [from, end), or `end`. */
+  nextIn(from: number, end: number): number {
+    return this.next(from, end, 0);
+  }
+
+  /** The first block in [from, end) that is no member, or `end`. */
+  nextOut(from: number, end: number): number {
+    return this.next(from, end, -1);
+  }
+
+  /** Finds the first bit that differs from `skip`'s. */
+  private next(from: number, end: number, skip: 0 | -1): number {
+    for (let block = from; block < end;) {
+      const page = this.pages.get(Math.floor(block / PAGE_BLOCKS));
+      const inPage = block % PAGE_BLOCKS;
+      if ((page?.count ?? 0) === (skip === 0 ? 0 : PAGE_BLOCKS)) {
+        block += PAGE_BLOCKS - inPage;
+        continue;
+      }
+      const bit = inPage % WORD_BITS;
+      const word = ((page?.words[inPage >>> 5] ?? 0) ^ skip) >>> bit;
+      if (word !== 0) return Math.min(end, block + 31 - Math.clz32(word & -word));
+      block += WORD_BITS - bit;
+    }
+    return end;
+  }
+
+  private update({ first, count }: BlockRun, member: boolean): void {
+    for (let block = first, end = first + count; block < end;) {
+      const index = Math.floor(block / PAGE_BLOCKS);
+      const page = this.pages.get(index) ?? { words: new Int32Array(PAGE_WORDS), count: 0 };
+      const countBefore = page.count;
+      for (const stop = Math.min(end, (index + 1) * PAGE_BLOCKS); block < stop;) {
+        const at = (block % PAGE_BLOCKS) >>> 5;
+        const bit = block % WORD_BITS;
+        const bits = Math.min(WORD_BITS - bit, stop - block);
+        const mask = (-1 >>> (WORD_BITS - bits)) << bit;
+        const before = page.words[at]!;
+        page.words[at] = member ? before | mask : before & ~mask;
+        page.count += bitsSet(page.words[at]) - bitsSet(before);
+        block += bits;
+      }
+      this.count += page.count - countBefore;
+      if (page.count === 0) this.pages.delete(index);
+      else this.pages.set(index, page);
+    }
+  }
+}
+
+/** The first blocks in [from, end) that are in neither set, up to `most` of them. */
+export function firstFreeRun(
+  a: BlockBitmap,
+  b: BlockBitmap,
+  from: number,
+  end: number,
+  most: number,
+): BlockRun | undefined {
+  for (let first = a.nextOut(from, end); first < end;) {
+    const next = b.nextOut(first, end);
+    if (next === first) return { first, count: b.nextIn(first, a.nextIn(first, Math.min(end, first + most))) - first };
+    first = a.nextOut(next, end);
+  }
+  return undefined;
+}

@@ -1,0 +1,11 @@
+/** The shared disk, as one back end reaches it. Errors carry the system's `code`. */
+export interface Device {
+  readonly sizeBytes: number;
+  /** Fills `target` from any offset. */
+  read(offsetBytes: number, target: Buffer): Promise<void>;
+  /** Writes at a block boundary, and fills the rest of the last block with zeros. */
+  write(offsetBytes: number, data: Buffer): Promise<void>;
+  /** Makes durable the writes that completed before it began. If it fails, any unflushed write may be lost. */
+  flush(): Promise<void>;
+  close(): Promise<void>;
+}

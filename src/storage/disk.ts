@@ -1,0 +1,94 @@
+import { messageOf } from '../runtime/refusal.js';
+import { Rounds } from '../runtime/rounds.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { backOff } from '../runtime/waiting.js';
+import { BLOCK_BYTES } from './blocks.js';
+import type { Device } from './device.js';
+
+/** Failures of one transfer, while the label could be read, after which its blocks count as bad. */
+const BAD_BLOCK_FAILURES = 5;
+const ATTEMPTS_PER_WARNING = 40;
+
+/** A transfer that waiting will not mend: a sparse file or thin volume has no room, or a block is bad. */
+export class DiskError extends Error {
+  constructor(
+    readonly full: boolean,
+    message: string,
+  ) {
+    super(message);
+  }
+}
+
+/** The device as one run of a node uses it: an outage stalls, and one flush serves all who wait. */
+export class Disk {
+  private readonly flushes = new Rounds(() => this.flushOnce());
+  private readonly writes = new Set<Promise<void>>();
+  private failedFlushes = 0;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly device: Device,
+    /** Called, before any waiter resumes, when unflushed writes may have been lost. */
+    private readonly onLoss: () => void,
+  ) {}
+
+  read(offsetBytes: number, target: Buffer): Promise<void> {
+    return this.persist(() => this.device.read(offsetBytes, target));
+  }
+
+  async write(offsetBytes: number, data: Buffer): Promise<void> {
+    const write = this.persist(() => this.device.write(offsetBytes, data));
+    this.writes.add(write);
+    try {
+      await write;
+    } finally {
+      this.writes.delete(write);
+    }
+  }
+
+  /** Afterwards every write that had completed is durable, or `onLoss` has been called. */
+  flush(): Promise<void> {
+    return this.flushes.join();
+  }
+
+  /** Once the runtime has ended, waits until none of its writes can still reach the device. */
+  async drain(): Promise<void> {
+    await Promise.allSettled(this.writes);
+  }
+
+  private async flushOnce(): Promise<void> {
+    this.runtime.signal.throwIfAborted();
+    try {
+      await this.device.flush();
+      this.failedFlushes = 0;
+    } catch (error) {
+      this.runtime.log.error({ cause: messageOf(error) }, 'a flush failed; clients will resend their unstable writes');
+      this.onLoss();
+      await backOff(this.runtime, this.failedFlushes++);
+    }
+  }
+
+  private async persist(transfer: () => Promise<void>): Promise<void> {
+    for (let attempt = 0, failuresAlone = 0; ; attempt++) {
+      this.runtime.signal.throwIfAborted();
+      try {
+        return await transfer();
+      } catch (error) {
+        const { code } = error as NodeJS.ErrnoException;
+        if (code === 'ENOSPC' || code === 'EDQUOT') throw new DiskError(true, messageOf(error));
+        failuresAlone = (await this.answers()) ? failuresAlone + 1 : 0;
+        if (failuresAlone === BAD_BLOCK_FAILURES) throw new DiskError(false, messageOf(error));
+        if (attempt % ATTEMPTS_PER_WARNING === 0)
+          this.runtime.log.warn({ cause: messageOf(error) }, 'waiting for the device');
+        await backOff(this.runtime, attempt);
+      }
+    }
+  }
+
+  private answers(): Promise<boolean> {
+    return this.device.read(0, Buffer.alloc(BLOCK_BYTES)).then(
+      () => true,
+      () => false,
+    );
+  }
+}

@@ -1,0 +1,107 @@
+import { blockCeil, blockFloor, blocksOf } from './blocks.js';
+import type { Extent, ExtentMap, Writer } from './extent-map.js';
+import { endOf, slice, without, type Span } from './spans.js';
+
+/** About the most keys that one edit changes. Larger work takes several, each leaving a sound file. */
+export const EDIT_KEYS = 768;
+/** An extent on either side, and two beneath, so that the first span of an edit always gets somewhere. */
+const LEAST_ROOM = 4;
+const NO_CHUNK = -1;
+
+export interface ExtentEdit {
+  readonly put: readonly Extent[];
+  readonly deletedChunks: readonly number[];
+  /** The file's blocks afterwards. */
+  readonly blockCount: number;
+  /** How far in the file this edit got. */
+  readonly reached: number;
+}
+
+/** Lays `spans`, which are in file order, over the map: as many as fit, up to `reached`. */
+export function overwrite(map: ExtentMap, spans: Iterable<Span>, writer: Writer, arenaBytes: number): ExtentEdit {
+  const before = new Set<Extent>();
+  const fresh: Extent[] = [];
+  for (const whole of spans) {
+    const room = EDIT_KEYS - before.size - 2 * fresh.length;
+    if (room < LEAST_ROOM) break;
+    // One byte more on each side brings in the neighbours that it may merge with.
+    const touched = map.touching(whole.offset - 1, blockCeil(endOf(whole)) + 1, room);
+    const stop =
+      touched.length < room ? Infinity : Math.max(blockFloor(touched.at(-1)!.offset), blockCeil(whole.offset + 1));
+    const { offset, diskOffset, length } = slice(whole, 0, stop);
+    for (const extent of touched) before.add(extent);
+    const { node, generation } = writer;
+    fresh.push({ offset, diskOffset, length, node, generation, sequence: map.nextSequence, chunk: NO_CHUNK });
+    if (length < whole.length) break;
+  }
+  const after = [...before].flatMap((extent) => remnants(extent, fresh)).concat(fresh);
+  after.sort((a, b) => a.offset - b.offset);
+  const last = fresh.at(-1);
+  // A merged extent takes the new sequence, which would lift it over one that it lay beneath.
+  return difference(
+    map,
+    before,
+    map.hasOverlaps ? after : merged(after, map.nextSequence, arenaBytes),
+    last ? endOf(last) : 0,
+  );
+}
+
+/** Cuts the map back towards `size`, from its end, as far as `reached`. */
+export function truncate(map: ExtentMap, size: number): ExtentEdit {
+  const reached = Math.max(size, map.startOfLast(EDIT_KEYS));
+  const before = map.touching(reached, Infinity);
+  const after = before.flatMap((extent) => without(extent, reached, Infinity));
+  return difference(map, new Set(before), after, reached);
+}
+
+/** What is left of `extent` beside the blocks of `fresh`. Each piece keeps its sequence. */
+function remnants(extent: Extent, fresh: readonly Span[]): Extent[] {
+  const pieces = [extent];
+  for (const span of fresh) {
+    if (span.offset >= endOf(extent) || pieces.length === 0) break;
+    if (blockCeil(endOf(span)) > extent.offset)
+      pieces.push(...without(pieces.pop()!, span.offset, blockCeil(endOf(span))));
+  }
+  return pieces;
+}
+
+/** Joins each extent of the new `sequence` to the neighbours that it continues on disk, within one arena. */
+function merged(extents: readonly Extent[], sequence: number, arenaBytes: number): Extent[] {
+  const result: Extent[] = [];
+  for (const next of extents) {
+    const last = result.at(-1);
+    const newer = last?.sequence === sequence ? last : next;
+    const continues = last && endOf(last) === next.offset && last.diskOffset + last.length === next.diskOffset;
+    if (!continues || newer.sequence !== sequence || next.diskOffset % arenaBytes === 0) {
+      result.push(next);
+      continue;
+    }
+    const chunk = last.chunk === NO_CHUNK ? next.chunk : last.chunk;
+    result[result.length - 1] = {
+      ...newer,
+      chunk,
+      offset: last.offset,
+      diskOffset: last.diskOffset,
+      length: last.length + next.length,
+    };
+  }
+  return result;
+}
+
+function difference(
+  map: ExtentMap,
+  before: ReadonlySet<Extent>,
+  after: readonly Extent[],
+  reached: number,
+): ExtentEdit {
+  const unused = new Set([...before].map(({ chunk }) => chunk));
+  let { nextChunk, blockCount } = map;
+  const put: Extent[] = [];
+  for (const extent of before) blockCount -= blocksOf(extent).count;
+  for (const extent of after) {
+    blockCount += blocksOf(extent).count;
+    if (!unused.delete(extent.chunk)) put.push({ ...extent, chunk: nextChunk++ });
+    else if (!before.has(extent)) put.push(extent);
+  }
+  return { put, deletedChunks: [...unused], blockCount, reached };
+}

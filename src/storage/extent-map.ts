@@ -1,0 +1,77 @@
+import { blocksOf } from './blocks.js';
+import { endOf, slice, SpanList, type Layer, type Span, type StampedSpan } from './spans.js';
+
+export interface Writer {
+  readonly node: string;
+  readonly generation: number;
+}
+
+export interface Extent extends Span, Writer {
+  /** Makes its key unique in the file, and says nothing of its age. */
+  readonly chunk: number;
+  /** Where extents overlap, the higher one shows. */
+  readonly sequence: number;
+}
+
+/** Its stamp is the revision of its key. */
+export type StoredExtent = Extent & StampedSpan;
+
+/** The published extents of one file. */
+export class ExtentMap implements Layer {
+  private readonly byChunk = new Map<number, StoredExtent>();
+  private readonly apart = new SpanList<StoredExtent>();
+  /** Those that overlapped another when they were added. The format allows them; our writers leave none. */
+  private readonly overlapping = new Set<StoredExtent>();
+  blockCount = 0;
+  nextChunk = 0;
+  nextSequence = 1;
+
+  get size(): number {
+    return this.byChunk.size;
+  }
+
+  get hasOverlaps(): boolean {
+    return this.overlapping.size > 0;
+  }
+
+  add(extent: StoredExtent): void {
+    this.delete(extent.chunk);
+    this.byChunk.set(extent.chunk, extent);
+    if (this.apart.touching(extent.offset, endOf(extent), 1).length > 0) this.overlapping.add(extent);
+    else this.apart.add(extent);
+    this.blockCount += blocksOf(extent).count;
+    this.nextChunk = Math.max(this.nextChunk, extent.chunk + 1);
+    this.nextSequence = Math.max(this.nextSequence, extent.sequence + 1);
+  }
+
+  delete(chunk: number): void {
+    const extent = this.byChunk.get(chunk);
+    if (!extent) return;
+    this.byChunk.delete(chunk);
+    if (!this.overlapping.delete(extent)) this.apart.delete(extent);
+    this.blockCount -= blocksOf(extent).count;
+  }
+
+  /** The first `limit` extents that have a byte in [start, end), whole and in file order. */
+  touching(start: number, end: number, limit = Infinity): StoredExtent[] {
+    const extents = this.apart.touching(start, end, limit);
+    if (!this.hasOverlaps) return extents;
+    const others = [...this.overlapping].filter((extent) => extent.offset < end && start < endOf(extent));
+    return [...extents, ...others].sort((a, b) => a.offset - b.offset).slice(0, limit);
+  }
+
+  within(start: number, end: number): StoredExtent[] {
+    if (!this.hasOverlaps) return this.apart.within(start, end);
+    const shown = new SpanList<StoredExtent>();
+    for (const extent of this.touching(start, end).sort((a, b) => a.sequence - b.sequence)) {
+      shown.cut(extent.offset, endOf(extent));
+      shown.add(slice(extent, start, end));
+    }
+    return shown.within(start, end);
+  }
+
+  /** Where the last `count` extents begin, or 0 if there are no more than that. */
+  startOfLast(count: number): number {
+    return this.apart.size > count ? this.apart.fromEnd(count - 1)!.offset : 0;
+  }
+}

@@ -1,0 +1,102 @@
+import assert from 'node:assert';
+import { constants, type BigIntStats } from 'node:fs';
+import { open, readFile, stat, type FileHandle } from 'node:fs/promises';
+import { dirname } from 'node:path';
+import { messageOf, Refusal } from '../runtime/refusal.js';
+import { BLOCK_BYTES, blockCeil, blockFloor } from './blocks.js';
+import { BufferPool } from './buffer-pool.js';
+import type { Device } from './device.js';
+
+const KIB = 1024;
+const SYSFS_SECTOR_BYTES = 512;
+
+/** A local block device or file, past the page cache: a peer's write would not reach that. */
+export class FileDevice implements Device {
+  private readonly small = new BufferPool(64 * KIB, 128);
+  /** Room for a 1 MiB transfer that starts inside a block. */
+  private readonly large = new BufferPool(1088 * KIB, 32);
+
+  private constructor(
+    private readonly file: FileHandle,
+    readonly sizeBytes: number,
+  ) {}
+
+  static async open(path: string): Promise<FileDevice> {
+    try {
+      const sizeBytes = await sizeOf(await stat(path, { bigint: true }));
+      return new FileDevice(await open(path, constants.O_RDWR | constants.O_DIRECT), blockFloor(sizeBytes));
+    } catch (error) {
+      const noDirectIo = (error as NodeJS.ErrnoException).code === 'EINVAL';
+      throw new Refusal(
+        `cannot use device ${path}: ${noDirectIo ? 'its filesystem lacks O_DIRECT' : messageOf(error)}`,
+      );
+    }
+  }
+
+  read(offsetBytes: number, target: Buffer): Promise<void> {
+    const start = blockFloor(offsetBytes);
+    const length = blockCeil(offsetBytes + target.length) - start;
+    return this.poolFor(length).lend(async (buffer) => {
+      for (let done = 0; done < length;) {
+        const { bytesRead } = await this.file.read(buffer, done, length - done, start + done);
+        if (bytesRead === 0) throw new Error(`the device ends at byte ${start + done}`);
+        done += bytesRead;
+      }
+      buffer.copy(target, 0, offsetBytes - start);
+    });
+  }
+
+  write(offsetBytes: number, data: Buffer): Promise<void> {
+    const length = blockCeil(data.length);
+    assert(offsetBytes % BLOCK_BYTES === 0 && offsetBytes + length <= this.sizeBytes);
+    return this.poolFor(length).lend(async (buffer) => {
+      buffer.fill(0, data.copy(buffer), length);
+      for (let done = 0; done < length;) {
+        done += (await this.file.write(buffer, done, length - done, offsetBytes + done)).bytesWritten;
+      }
+    });
+  }
+
+  flush(): Promise<void> {
+    return this.file.datasync();
+  }
+
+  close(): Promise<void> {
+    return this.file.close();
+  }
+
+  private poolFor(length: number): BufferPool {
+    assert(length <= this.large.bufferBytes);
+    return length <= this.small.bufferBytes ? this.small : this.large;
+  }
+}
+
+async function sizeOf(stats: BigIntStats): Promise<number> {
+  if (stats.isFile()) return Number(stats.size);
+  if (!stats.isBlockDevice()) throw new Error('it is neither a block device nor a regular file');
+  // stat gives no size for a block device.
+  const major = (stats.rdev >> 8n) & 0xfffn;
+  const minor = (stats.rdev & 0xffn) | ((stats.rdev >> 12n) & 0xfff00n);
+  return Number(await readFile(`/sys/dev/block/${major}:${minor}/size`, 'ascii')) * SYSFS_SECTOR_BYTES;
+}
+
+/** Durably makes a sparse file of `sizeBytes`, or lengthens a shorter one. */
+export async function makeSparseFile(path: string, sizeBytes: number): Promise<void> {
+  try {
+    await synced(await open(path, 'a', 0o600), async (file) => {
+      if ((await file.stat()).size < sizeBytes) await file.truncate(sizeBytes);
+    });
+    await synced(await open(dirname(path), 'r'));
+  } catch (error) {
+    throw new Refusal(`cannot make ${path}: ${messageOf(error)}`);
+  }
+}
+
+async function synced(file: FileHandle, change?: (file: FileHandle) => Promise<void>): Promise<void> {
+  try {
+    await change?.(file);
+    await file.sync();
+  } finally {
+    await file.close();
+  }
+}
