@@ -1,0 +1,108 @@
+import type { Key, KeyRange, Operation, Txn } from '../etcd/etcd.js';
+import { present, put, txn } from '../etcd/requests.js';
+import * as keys from './keys.js';
+import type { Ino } from './keys.js';
+import type { Plan } from './plan.js';
+import { EMPTY } from './records.js';
+
+// etcd allows a transaction 128 operations, less the count of each transaction around it: 64 + 32 + 32.
+const OUTER_OPERATIONS = 64;
+const NESTED_OPERATIONS = 32;
+/** The marker and `head`. */
+const OWN_OPERATIONS = 2;
+/** Of etcd's 1.5 MiB. */
+const BATCH_BYTES = 1 << 20;
+const FRAMING_BYTES = 32;
+
+export const MAX_PLAN_CHECKS = NESTED_OPERATIONS;
+export const MAX_PLAN_WRITES = NESTED_OPERATIONS * NESTED_OPERATIONS;
+
+/** Keys and ranges, coarse enough to test quickly: a range stands for its whole group. */
+class KeySet {
+  private readonly keys = new Set<Key>();
+  private readonly groupsOfKeys = new Set<Key>();
+  private readonly wholeGroups = new Set<Key>();
+
+  add({ key, end }: KeyRange): void {
+    if (end === undefined) this.keys.add(key);
+    else this.wholeGroups.add(keys.groupOf(key));
+    this.groupsOfKeys.add(keys.groupOf(key));
+  }
+
+  meets({ key, end }: KeyRange): boolean {
+    if (end !== undefined) return this.groupsOfKeys.has(keys.groupOf(key));
+    return this.keys.has(key) || this.wholeGroups.has(keys.groupOf(key));
+  }
+}
+
+/**
+ * Plans that may share one transaction. etcd decides every nested comparison before it makes any write, so none may
+ * write what another compares or writes: an rmdir and a create inside that directory would both pass.
+ */
+export class Batch {
+  private readonly plans: Plan[] = [];
+  private readonly compared = new KeySet();
+  private readonly written = new KeySet();
+  /** How many plans touch each directory. */
+  private readonly touched = new Map<Ino, number>();
+  private bytes = 0;
+
+  get isFull(): boolean {
+    return this.room <= 0;
+  }
+
+  /** Takes the plan if it fits. An empty batch takes any. */
+  admit(plan: Plan): boolean {
+    const { checks, writes, touches = [] } = plan;
+    // A touch compares its directory's inode, and whatever else writes a `dirtime:` key writes that inode too.
+    const compares = [...checks, ...touches.map((directory): KeyRange => ({ key: keys.inode(directory) }))];
+    const bytes = sizeOf(plan);
+    if (this.plans.length > 0) {
+      if (1 + touches.filter((directory) => !this.touched.has(directory)).length > this.room) return false;
+      if (this.bytes + bytes > BATCH_BYTES) return false;
+      if (compares.some((range) => this.written.meets(range))) return false;
+      if (writes.some((range) => this.written.meets(range) || this.compared.meets(range))) return false;
+    }
+    this.plans.push(plan);
+    this.bytes += bytes;
+    for (const range of compares) this.compared.add(range);
+    for (const range of writes) this.written.add(range);
+    for (const directory of touches) this.touched.set(directory, (this.touched.get(directory) ?? 0) + 1);
+    return true;
+  }
+
+  /** The directories that more than one plan touches. */
+  sharedDirectories(): Ino[] {
+    return [...this.touched].filter(([, plans]) => plans > 1).map(([directory]) => directory);
+  }
+
+  /** One nested transaction for each plan, in order, then one for each directory. Plan N, refused, puts `refusals`N. */
+  operations(refusals: Key, directoryTimes: Buffer): Txn[] {
+    return [
+      ...this.plans.map(({ checks, writes }, index) => txn(checks, grouped(writes), [put(refusals + index, EMPTY)])),
+      ...[...this.touched.keys()].map((ino) =>
+        txn([present(keys.inode(ino))], [put(keys.dirtime(ino), directoryTimes)]),
+      ),
+    ];
+  }
+
+  private get room(): number {
+    return OUTER_OPERATIONS - OWN_OPERATIONS - this.plans.length - this.touched.size;
+  }
+}
+
+function sizeOf({ checks, writes }: Plan): number {
+  let bytes = 0;
+  for (const item of [...checks, ...writes]) {
+    bytes += FRAMING_BYTES + item.key.length + (item.end?.length ?? 0) + ('value' in item ? item.value.length : 0);
+  }
+  return bytes;
+}
+
+function grouped(writes: readonly Operation[]): readonly Operation[] {
+  if (writes.length <= NESTED_OPERATIONS) return writes;
+  const groups: Txn[] = [];
+  for (let at = 0; at < writes.length; at += NESTED_OPERATIONS)
+    groups.push(txn([], writes.slice(at, at + NESTED_OPERATIONS)));
+  return groups;
+}

@@ -1,0 +1,71 @@
+import type { Etcd, KeyValue, Revision, WatchEvent } from '../etcd/etcd.js';
+import { Feed } from '../etcd/feed.js';
+import { patiently, scan } from '../etcd/patience.js';
+import { get } from '../etcd/requests.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { BlockBitmap } from '../storage/block-bitmap.js';
+import { blocksOf, type BlockRun } from '../storage/blocks.js';
+import { LABEL_BLOCKS } from '../storage/label.js';
+import type { Format } from './format.js';
+import { FsError } from './fs-error.js';
+import { EXTENTS, HEAD } from './keys.js';
+import { decodeExtent } from './records.js';
+
+/**
+ * Which blocks of the device some extent names. It has a watch of its own, because only an extent's previous value
+ * says what its change has freed. The range runs on to `head`, so that every commit moves it.
+ */
+export class BlockUsage {
+  private readonly feed: Feed;
+  referenced = new BlockBitmap();
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly etcd: Etcd,
+    private readonly format: Format,
+  ) {
+    this.feed = new Feed(runtime, etcd, {
+      range: { key: EXTENTS, end: `${HEAD}\0` },
+      withPrevious: true,
+      reload: () => this.reload(),
+      apply: (events) => this.apply(events.filter(({ key }) => key.startsWith(EXTENTS))),
+    });
+  }
+
+  start(): Promise<void> {
+    return this.feed.start();
+  }
+
+  /** Waits until `referenced` shows the commit at `revision`. */
+  reached(revision: Revision): Promise<void> {
+    return this.feed.reached(revision);
+  }
+
+  private async reload(): Promise<Revision> {
+    const { revision } = await patiently(this.runtime, () => this.etcd.get(get(HEAD)));
+    const referenced = new BlockBitmap();
+    referenced.add({ first: 0, count: LABEL_BLOCKS });
+    for await (const page of scan(this.runtime, this.etcd, EXTENTS, revision)) {
+      for (const extent of page) referenced.add(this.blocksOf(extent));
+    }
+    this.referenced = referenced;
+    return revision;
+  }
+
+  private apply(events: readonly WatchEvent[]): boolean {
+    if (events.some(({ current, previous }) => !previous && current?.version !== 1)) return false;
+    for (const { previous } of events) if (previous) this.referenced.delete(this.blocksOf(previous));
+    for (const { current } of events) if (current) this.referenced.add(this.blocksOf(current));
+    return true;
+  }
+
+  private blocksOf(extent: KeyValue): BlockRun {
+    try {
+      return blocksOf(decodeExtent(extent, this.format.deviceBytes));
+    } catch (error) {
+      if (!(error instanceof FsError)) throw error;
+      this.runtime.log.error(error.message);
+      return { first: 0, count: 0 };
+    }
+  }
+}

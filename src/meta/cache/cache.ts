@@ -1,0 +1,205 @@
+import {
+  ABSENT,
+  isFault,
+  type Etcd,
+  type Key,
+  type KeyValue,
+  type Revision,
+  type WatchEvent,
+} from '../../etcd/etcd.js';
+import { Feed } from '../../etcd/feed.js';
+import { patiently, scan } from '../../etcd/patience.js';
+import { EVERY_KEY, get, getUnder } from '../../etcd/requests.js';
+import { Rounds } from '../../runtime/rounds.js';
+import type { Runtime } from '../../runtime/runtime.js';
+import { backOff } from '../../runtime/waiting.js';
+import type { Format } from '../format.js';
+import { decodeInode, isDirectoryRecord } from '../inode.js';
+import * as keys from '../keys.js';
+import type { Ino } from '../keys.js';
+import { Miss, type Evictable } from './bounded-map.js';
+import { KeyCache } from './key-cache.js';
+import { RangeCache } from './range-cache.js';
+import { Table } from './table.js';
+import { newDirectoryIndex, View, type Sources } from './view.js';
+
+export interface CacheLimits {
+  /** Inodes and other single records. */
+  readonly keys: number;
+  /** Directory entries and extents together. */
+  readonly indexed: number;
+  /** Entries of any one directory. */
+  readonly indexedNames: number;
+}
+
+export const CACHE_LIMITS: CacheLimits = { keys: 300_000, indexed: 1_000_000, indexedNames: 250_000 };
+
+/** What was just written is about to be read. */
+const ADOPTED_FAMILIES: ReadonlySet<Key> = new Set(['inode:', 'dirtime:', 'parent:']);
+const TABLE_FAMILIES = [
+  keys.MEMBERS,
+  keys.RUNS,
+  keys.GENERATIONS,
+  keys.FENCE_CLAIMS,
+  keys.COMMITS,
+  keys.LOCKS,
+  keys.LOCK_WANTS,
+  keys.ARENAS,
+  keys.FREE_ARENAS,
+  keys.ARENA_WANTS,
+  keys.ORPHANS,
+] as const;
+
+/**
+ * A bounded copy of etcd, fed by one watch. Everything in it is as of one revision: what is missing is loaded at
+ * that revision, and then follows the watch like the rest.
+ */
+export class Cache {
+  private readonly feed: Feed;
+  private readonly sources: Sources;
+  private readonly tables = new Map<Key, Table>(TABLE_FAMILIES.map((family) => [family, new Table()]));
+  private readonly barriers = new Rounds(() => this.readHead());
+  private shown = ABSENT;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly etcd: Etcd,
+    format: Format,
+    limits: CacheLimits,
+  ) {
+    const revision = (): Revision => this.shown;
+    this.sources = {
+      keys: new KeyCache(runtime, etcd, revision, limits.keys),
+      ranges: new RangeCache(runtime, etcd, revision, limits.indexed),
+      format,
+      indexedNames: limits.indexedNames,
+    };
+    this.feed = new Feed(runtime, etcd, {
+      range: EVERY_KEY,
+      withPrevious: false,
+      reload: () => this.reload(),
+      apply: (events, at) => this.apply(events, at),
+    });
+  }
+
+  get revision(): Revision {
+    return this.shown;
+  }
+
+  /** How much it holds, in the units of its limits. */
+  get size(): Pick<CacheLimits, 'keys' | 'indexed'> {
+    return { keys: this.sources.keys.size, indexed: this.sources.ranges.size };
+  }
+
+  start(): Promise<void> {
+    return this.feed.start();
+  }
+
+  table(family: (typeof TABLE_FAMILIES)[number]): Table {
+    return this.tables.get(family)!;
+  }
+
+  /** Afterwards the cache shows every commit made before this call. Resolves to the revision of the last. */
+  async barrier(): Promise<Revision> {
+    const head = await this.barriers.join();
+    await this.feed.reached(head);
+    return head;
+  }
+
+  reached(revision: Revision): Promise<void> {
+    return this.feed.reached(revision);
+  }
+
+  /**
+   * Runs `reader` on the records of one revision. If it needs one that is not here, it is cut short and run again
+   * after the load, so it must do all its reading before it changes anything.
+   */
+  async read<T>(reader: (view: View) => T): Promise<T> {
+    const pinned: Evictable[] = [];
+    const probes = new Map<Key, boolean>();
+    const view = new View(this.sources, (group, count) => {
+      const known = probes.get(group);
+      if (known !== undefined) return known;
+      throw new Miss(this.exceeds(group, count).then((answer) => void probes.set(group, answer)));
+    });
+    try {
+      for (let compactions = 0; ;) {
+        try {
+          return reader(view);
+        } catch (miss) {
+          if (!(miss instanceof Miss)) throw miss;
+          if (miss.entry) pinned.push(miss.entry);
+          if (miss.entry) miss.entry.pins++;
+          await miss.loaded.catch((error: unknown) => {
+            if (!isFault(error, 'compacted')) throw error;
+            return backOff(this.runtime, compactions++);
+          });
+        }
+      }
+    } finally {
+      for (const entry of pinned) entry.pins--;
+      if (pinned.length > 0) this.sweep();
+    }
+  }
+
+  /** Whether the cache knows, with no load, that an inode has lost its last name. */
+  knowsRemoved(ino: Ino): boolean {
+    if (!this.sources.keys.has(keys.inode(ino))) return false;
+    try {
+      return (this.sources.keys.get(keys.inode(ino), decodeInode)?.value.nlink ?? 0) === 0;
+    } catch {
+      return false;
+    }
+  }
+
+  private async exceeds(group: Key, count: number): Promise<boolean> {
+    const request = { ...getUnder(group), limit: count + 1, revision: this.shown };
+    return (await patiently(this.runtime, () => this.etcd.get(request))).found.length > count;
+  }
+
+  private async readHead(): Promise<Revision> {
+    const { found } = await patiently(this.runtime, () => this.etcd.get(get(keys.HEAD)));
+    return found[0]?.revision ?? ABSENT;
+  }
+
+  private async reload(): Promise<Revision> {
+    const { revision } = await patiently(this.runtime, () => this.etcd.get(get(keys.HEAD)));
+    const copies = await Promise.all(
+      [...this.tables].map(async ([family, table]) => {
+        const kvs: KeyValue[] = [];
+        for await (const page of scan(this.runtime, this.etcd, family, revision)) kvs.push(...page);
+        return { table, kvs };
+      }),
+    );
+    this.sources.keys.clear();
+    this.sources.ranges.clear();
+    this.shown = revision;
+    for (const { table, kvs } of copies) table.replace(kvs);
+    return revision;
+  }
+
+  private apply(events: readonly WatchEvent[], revision: Revision): true {
+    const { keys: single, ranges } = this.sources;
+    this.shown = revision;
+    const families = events.map(({ key }) => keys.familyOf(key));
+    events.forEach((event, index) => {
+      single.apply(event, ADOPTED_FAMILIES.has(families[index]!));
+      if (families[index] === 'inode:') this.inodeChanged(event);
+    });
+    ranges.apply(events);
+    events.forEach(({ key, current }, index) => this.tables.get(families[index]!)?.apply(key, current));
+    this.sweep();
+    return true;
+  }
+
+  /** A new directory is empty, so creates in it need not ask etcd whether their names are free. */
+  private inodeChanged({ key, current }: WatchEvent): void {
+    if (current?.version !== 1 || !isDirectoryRecord(current.value)) return;
+    this.sources.ranges.seed(keys.dirents(Number(keys.partsOf(key)[0]) as Ino), newDirectoryIndex(this.sources));
+  }
+
+  private sweep(): void {
+    this.sources.keys.sweep();
+    this.sources.ranges.sweep();
+  }
+}

@@ -1,0 +1,129 @@
+import { ABSENT, type Key, type Revision } from '../../etcd/etcd.js';
+import type { ExtentMap } from '../../storage/extent-map.js';
+import type { Format } from '../format.js';
+import { FsError } from '../fs-error.js';
+import { decodeInode, isDirectory, type Inode } from '../inode.js';
+import * as keys from '../keys.js';
+import { ROOT_INO, type Ino, type Name } from '../keys.js';
+import { decodeDirectoryTimes, decodeIno, decodeUint64, type DirectoryTimes } from '../records.js';
+import { cookieOf, DirectoryIndex } from './directory-index.js';
+import { ExtentIndex } from './extent-index.js';
+import type { KeyCache, Stored } from './key-cache.js';
+import type { RangeCache } from './range-cache.js';
+
+export interface Entry {
+  readonly ino: Ino;
+  readonly revision: Revision;
+}
+
+export interface Sources {
+  readonly keys: KeyCache;
+  readonly ranges: RangeCache;
+  readonly format: Format;
+  /** The most entries of one directory that are indexed at once. */
+  readonly indexedNames: number;
+}
+
+const copy = (value: Buffer): Buffer => value;
+
+export function newDirectoryIndex({ format, indexedNames }: Sources, start?: bigint): DirectoryIndex {
+  return new DirectoryIndex((name) => cookieOf(format.secret, name), indexedNames, start);
+}
+
+/** The store's records at one revision, read with no waiting. See `Cache.read`. */
+export class View {
+  constructor(
+    private readonly sources: Sources,
+    /** Whether a group has more than `count` keys. Its answer may be of an earlier revision than the others. */
+    readonly exceeds: (group: Key, count: number) => boolean,
+  ) {}
+
+  bytes(key: Key): Stored<Buffer> | undefined {
+    return this.sources.keys.get(key, copy);
+  }
+
+  counter(key: Key): Stored<number> {
+    return this.sources.keys.get(key, decodeUint64) ?? { value: 0, revision: ABSENT, version: 0 };
+  }
+
+  /** An inode's record, even if it is an orphan. */
+  record(ino: Ino): Stored<Inode> | undefined {
+    const stored = this.sources.keys.get(keys.inode(ino), decodeInode);
+    if (stored && stored.value.ino !== ino)
+      throw new FsError('EIO', `damaged record ${keys.inode(ino)}: another inode's`);
+    return stored;
+  }
+
+  /** An inode that still has a name. */
+  inode(ino: Ino): Stored<Inode> {
+    const stored = this.record(ino);
+    if (!stored || stored.value.nlink === 0) throw new FsError('ESTALE');
+    return stored;
+  }
+
+  directory(ino: Ino): Stored<Inode> {
+    const stored = this.inode(ino);
+    if (!isDirectory(stored.value)) throw new FsError('ENOTDIR');
+    return stored;
+  }
+
+  directoryTimes(directory: Ino): Stored<DirectoryTimes> | undefined {
+    return this.sources.keys.get(keys.dirtime(directory), decodeDirectoryTimes);
+  }
+
+  /** An inode as `stat` shows it: a directory's times are kept apart from its record. */
+  stat(ino: Ino): Inode {
+    const { value, revision } = this.inode(ino);
+    const times = isDirectory(value) ? this.directoryTimes(ino) : undefined;
+    if (!times) return value;
+    // By revision and not by time, so that every change shows even if the clocks of two nodes disagree.
+    return { ...value, mtime: times.value.mtime, ctime: revision > times.revision ? value.ctime : times.value.ctime };
+  }
+
+  parent(directory: Ino): Entry {
+    if (directory === ROOT_INO) return { ino: ROOT_INO, revision: ABSENT };
+    const stored = this.sources.keys.get(keys.parent(directory), decodeIno);
+    if (!stored) throw new FsError('EIO', `directory ${directory} has no parent key`);
+    return { ino: stored.value, revision: stored.revision };
+  }
+
+  entry(directory: Ino, name: Name): Entry | undefined {
+    const index = this.sources.ranges.peek(keys.dirents(directory)) as DirectoryIndex | undefined;
+    const indexed = index?.get(name);
+    if (indexed?.ino) return indexed as Entry;
+    if (!indexed && index?.isWhole) return undefined;
+    const stored = this.sources.keys.get(keys.dirent(directory, name), decodeIno);
+    return stored && { ino: stored.value, revision: stored.revision };
+  }
+
+  /** The inode behind an entry. */
+  target({ ino }: Entry): Stored<Inode> {
+    const stored = this.record(ino);
+    if (!stored) throw new FsError('EIO', `an entry names inode ${ino}, which is missing`);
+    return stored;
+  }
+
+  hasEntries(directory: Ino): boolean {
+    const index = this.sources.ranges.peek(keys.dirents(directory)) as DirectoryIndex | undefined;
+    return index?.isWhole ? index.size > 0 : this.exceeds(keys.dirents(directory), 0);
+  }
+
+  /** An index of the directory that covers `cookie`. */
+  listing(directory: Ino, cookie: bigint): DirectoryIndex {
+    const { ranges } = this.sources;
+    const index = ranges.peek(keys.dirents(directory)) as DirectoryIndex | undefined;
+    if (index?.covers(cookie)) return index;
+    // Only a directory that has outgrown one window needs one that starts in the middle.
+    throw ranges.miss(keys.dirents(directory), newDirectoryIndex(this.sources, index ? cookie : undefined));
+  }
+
+  extents({ ino, size }: Inode): ExtentMap {
+    const { ranges, format } = this.sources;
+    const index = ranges.peek(keys.extents(ino)) as ExtentIndex | undefined;
+    if (index) return index.map;
+    const empty = new ExtentIndex(format.deviceBytes);
+    // No extent lies past the end of its file.
+    if (size === 0) return ranges.seed(keys.extents(ino), empty).map;
+    throw ranges.miss(keys.extents(ino), empty);
+  }
+}

@@ -1,0 +1,68 @@
+import type { Etcd, LeaseId } from '../etcd/etcd.js';
+import { patiently } from '../etcd/patience.js';
+import { absent, put } from '../etcd/requests.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
+import type { View } from './cache/view.js';
+import * as keys from './keys.js';
+import type { Ino } from './keys.js';
+import type { Plan } from './plan.js';
+import { encodeUint64 } from './records.js';
+
+/** Linux resends after 60 s, then after 120 s more. */
+const KEPT_SECONDS = 300;
+/** Records expire a lease at a time, and etcd stalls while it deletes them. */
+const RECORDS_PER_LEASE = 1024;
+const LEASE_OPEN_MS = 30_000;
+/** Past this the oldest records go early. */
+const MOST_LEASES = 256;
+
+interface Group {
+  readonly lease: Promise<LeaseId>;
+  readonly closesMs: number;
+  records: number;
+}
+
+/** Remembers which requests have been carried out, so that a retransmission to any node gets its first answer. */
+export class DoneRecords {
+  /** Oldest first. The last is the one being filled. */
+  private readonly groups: Group[] = [];
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly etcd: Etcd,
+  ) {}
+
+  /** The inode that the request acted on, if it has been carried out. */
+  static find(view: View, request: string): Ino | undefined {
+    return (view.counter(keys.done(request)).value as Ino) || undefined;
+  }
+
+  /** What a request adds to its own transaction. */
+  static plan(request: string, result: Ino, lease: LeaseId): Plan {
+    return { checks: [absent(keys.done(request))], writes: [put(keys.done(request), encodeUint64(result), lease)] };
+  }
+
+  /** The lease for one more record. */
+  lease(): Promise<LeaseId> {
+    const nowMs = this.runtime.clock.monotonicMs();
+    let group = this.groups.at(-1);
+    if (!group || group.records >= RECORDS_PER_LEASE || nowMs >= group.closesMs) {
+      const lease = patiently(this.runtime, () => this.etcd.grantLease(KEPT_SECONDS + LEASE_OPEN_MS / 1000));
+      this.groups.push((group = { lease, closesMs: nowMs + LEASE_OPEN_MS, records: 0 }));
+      if (this.groups.length > MOST_LEASES) inBackground(this.revoke(this.groups.shift()!));
+    }
+    group.records++;
+    return group.lease;
+  }
+
+  /** Moves on to a new lease, because etcd may have lost this one. */
+  closeLease(): void {
+    const group = this.groups.at(-1);
+    if (group) group.records = RECORDS_PER_LEASE;
+  }
+
+  private async revoke(group: Group): Promise<void> {
+    const lease = await group.lease;
+    await patiently(this.runtime, () => this.etcd.revokeLease(lease));
+  }
+}

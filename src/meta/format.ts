@@ -1,0 +1,44 @@
+import type { Etcd } from '../etcd/etcd.js';
+import { get } from '../etcd/requests.js';
+import { Refusal } from '../runtime/refusal.js';
+import { BLOCK_BYTES } from '../storage/blocks.js';
+import * as keys from './keys.js';
+
+export const FORMAT_VERSION = 1;
+export const SECRET_BYTES = 32;
+
+/** What `init` fixed for the life of a filesystem. */
+export interface Format {
+  readonly version: number;
+  readonly uuid: string;
+  readonly arenaBytes: number;
+  /** How much of the device the filesystem uses. */
+  readonly deviceBytes: number;
+  /** In hex. It keys file handles and listing cookies. */
+  readonly secret: string;
+}
+
+export async function readFormat(etcd: Etcd): Promise<Format | undefined> {
+  const [stored] = (await etcd.get(get(keys.FORMAT))).found;
+  return stored && decodeFormat(stored.value);
+}
+
+function decodeFormat(value: Buffer): Format {
+  const damaged = new Refusal(`etcd's "${keys.FORMAT}" key is damaged, or belongs to another program`);
+  let fields: Partial<Record<keyof Format, unknown>>;
+  try {
+    fields = Object(JSON.parse(value.toString())) as typeof fields;
+  } catch {
+    throw damaged;
+  }
+  const { version, uuid, arenaBytes, deviceBytes, secret } = fields;
+  if (typeof version === 'number' && version > FORMAT_VERSION) {
+    throw new Refusal(`the filesystem has format ${version}, and this release reads up to format ${FORMAT_VERSION}`);
+  }
+  const isBlocks = (bytes: unknown): bytes is number =>
+    typeof bytes === 'number' && bytes > 0 && bytes % BLOCK_BYTES === 0;
+  if (version !== FORMAT_VERSION || typeof uuid !== 'string' || !isBlocks(arenaBytes) || !isBlocks(deviceBytes))
+    throw damaged;
+  if (typeof secret !== 'string' || Buffer.from(secret, 'hex').length !== SECRET_BYTES) throw damaged;
+  return { version, uuid, arenaBytes, deviceBytes, secret };
+}

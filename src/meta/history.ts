@@ -1,0 +1,61 @@
+import { ABSENT, EtcdError, type Etcd, type Revision } from '../etcd/etcd.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { repeat } from '../runtime/waiting.js';
+import { FsError } from './fs-error.js';
+
+const CHECK_INTERVAL_MS = 1000;
+/** How much history is kept, and how often the rest is dropped. */
+const AT_EASE = { keptMs: 300_000, everyMs: 60_000 };
+const PRESSED = { keptMs: 5000, everyMs: 2000 };
+/** Shares of etcd's quota. The last fifth is for removals, which need puts too, and for the lag of these checks. */
+const PRESSED_SHARE = 0.5;
+const FULL_SHARE = 0.8;
+
+/** Keeps etcd below its quota, at which it would refuse even an unlink. It keeps all history until told otherwise. */
+export class History {
+  /** Oldest first, one for each check. */
+  private readonly samples: { readonly atMs: number; readonly revision: Revision }[] = [];
+  private compacted = { atMs: -Infinity, revision: ABSENT };
+  private full = false;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly etcd: Etcd,
+    private readonly quotaBytes: number,
+    private readonly revision: () => Revision,
+  ) {}
+
+  /** Called before anything that adds names or data. */
+  requireRoom(): void {
+    if (this.full) throw new FsError('ENOSPC');
+  }
+
+  keep(): Promise<never> {
+    return repeat(this.runtime, CHECK_INTERVAL_MS, () => this.check());
+  }
+
+  async check(): Promise<void> {
+    const { clock, log } = this.runtime;
+    this.samples.push({ atMs: clock.monotonicMs(), revision: this.revision() });
+    try {
+      const usedBytes = await this.etcd.usedBytes();
+      const full = usedBytes >= this.quotaBytes * FULL_SHARE;
+      if (full && !this.full)
+        log.error({ usedBytes, quotaBytes: this.quotaBytes }, 'etcd is nearly full; refusing new names and data');
+      this.full = full;
+      await this.compact(usedBytes >= this.quotaBytes * PRESSED_SHARE ? PRESSED : AT_EASE);
+    } catch (error) {
+      // A peer compacted further, or etcd is away. The next check tries again.
+      if (!(error instanceof EtcdError)) throw error;
+    }
+  }
+
+  private async compact({ keptMs, everyMs }: typeof AT_EASE): Promise<void> {
+    const nowMs = this.runtime.clock.monotonicMs();
+    if (nowMs - this.compacted.atMs < everyMs) return;
+    const old = this.samples.splice(0, this.samples.findLastIndex(({ atMs }) => nowMs - atMs >= keptMs) + 1).at(-1);
+    if (!old || old.revision <= this.compacted.revision) return;
+    this.compacted = { atMs: nowMs, revision: old.revision };
+    await this.etcd.compact(old.revision);
+  }
+}

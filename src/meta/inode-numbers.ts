@@ -1,0 +1,36 @@
+import { put, unchanged } from '../etcd/requests.js';
+import { INODE_COUNTER, ROOT_INO, type Ino } from './keys.js';
+import { encodeUint64 } from './records.js';
+import type { Store } from './store.js';
+
+export const FIRST_FREE_INO = ROOT_INO + 1;
+const NUMBERS_PER_RESERVATION = 1024;
+
+/** Hands out inode numbers from blocks reserved in etcd. What a run leaves unused is never used. */
+export class InodeNumbers {
+  private next = 0;
+  private end = 0;
+  private reserving: Promise<void> | undefined;
+
+  constructor(private readonly store: Store) {}
+
+  async take(): Promise<Ino> {
+    while (this.next === this.end)
+      await (this.reserving ??= this.reserve().finally(() => (this.reserving = undefined)));
+    return this.next++ as Ino;
+  }
+
+  private async reserve(): Promise<void> {
+    const { plan } = await this.store.commit((view) => {
+      const counter = view.counter(INODE_COUNTER);
+      const first = Math.max(counter.value, FIRST_FREE_INO);
+      return {
+        first,
+        checks: [unchanged(INODE_COUNTER, counter.revision)],
+        writes: [put(INODE_COUNTER, encodeUint64(first + NUMBERS_PER_RESERVATION))],
+      };
+    });
+    this.next = plan.first;
+    this.end = plan.first + NUMBERS_PER_RESERVATION;
+  }
+}

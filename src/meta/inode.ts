@@ -1,0 +1,92 @@
+import type { Ino } from './keys.js';
+import { readInt64, readUint64, writeInt64 } from './records.js';
+import type { Timestamp } from './timestamp.js';
+
+export const FileType = {
+  fifo: 0o010000,
+  character: 0o020000,
+  directory: 0o040000,
+  block: 0o060000,
+  regular: 0o100000,
+  symlink: 0o120000,
+  socket: 0o140000,
+} as const;
+export type FileType = (typeof FileType)[keyof typeof FileType];
+
+export const PERMISSION_BITS = 0o7777;
+export const SECTOR_BYTES = 512;
+export const MAX_LINKS = 2 ** 31 - 1;
+
+const TYPE_BITS = 0o170000;
+const TYPES: ReadonlySet<number> = new Set(Object.values(FileType));
+const RECORD_BYTES = 84;
+/** A record without the nanosecond fields. */
+const SHORT_RECORD_BYTES = 72;
+
+export interface Inode {
+  readonly ino: Ino;
+  readonly size: number;
+  /** In units of `SECTOR_BYTES`. */
+  readonly blocks: number;
+  readonly mode: number;
+  readonly nlink: number;
+  readonly uid: number;
+  readonly gid: number;
+  readonly rdev: number;
+  readonly blksize: number;
+  readonly atime: Timestamp;
+  readonly mtime: Timestamp;
+  readonly ctime: Timestamp;
+}
+
+export const typeOf = ({ mode }: Pick<Inode, 'mode'>): FileType => (mode & TYPE_BITS) as FileType;
+export const isDirectory = (inode: Pick<Inode, 'mode'>): boolean => typeOf(inode) === FileType.directory;
+export const isRegular = (inode: Pick<Inode, 'mode'>): boolean => typeOf(inode) === FileType.regular;
+
+export function isDirectoryRecord(bytes: Buffer): boolean {
+  return bytes.length >= SHORT_RECORD_BYTES && isDirectory({ mode: bytes.readUInt32BE(24) });
+}
+
+export function encodeInode(inode: Inode): Buffer {
+  const bytes = Buffer.allocUnsafe(RECORD_BYTES);
+  writeInt64(bytes, inode.ino, 0);
+  writeInt64(bytes, inode.size, 8);
+  writeInt64(bytes, inode.blocks, 16);
+  bytes.writeUInt32BE(inode.mode, 24);
+  bytes.writeUInt32BE(inode.nlink, 28);
+  bytes.writeUInt32BE(inode.uid, 32);
+  bytes.writeUInt32BE(inode.gid, 36);
+  bytes.writeUInt32BE(inode.rdev, 40);
+  bytes.writeUInt32BE(inode.blksize, 44);
+  [inode.atime, inode.mtime, inode.ctime].forEach(({ seconds, nanos }, index) => {
+    writeInt64(bytes, seconds, 48 + 8 * index);
+    bytes.writeUInt32BE(nanos, SHORT_RECORD_BYTES + 4 * index);
+  });
+  return bytes;
+}
+
+export function decodeInode(bytes: Buffer): Inode {
+  if (bytes.length !== RECORD_BYTES && bytes.length !== SHORT_RECORD_BYTES) {
+    throw new Error(`${bytes.length} bytes, not ${RECORD_BYTES} or ${SHORT_RECORD_BYTES}`);
+  }
+  const mode = bytes.readUInt32BE(24);
+  if (!TYPES.has(mode & TYPE_BITS)) throw new Error('no known file type');
+  const time = (index: number): Timestamp => ({
+    seconds: readInt64(bytes, 48 + 8 * index),
+    nanos: bytes.length === RECORD_BYTES ? bytes.readUInt32BE(SHORT_RECORD_BYTES + 4 * index) : 0,
+  });
+  return {
+    ino: readUint64(bytes, 0) as Ino,
+    size: readUint64(bytes, 8),
+    blocks: readUint64(bytes, 16),
+    mode,
+    nlink: bytes.readUInt32BE(28),
+    uid: bytes.readUInt32BE(32),
+    gid: bytes.readUInt32BE(36),
+    rdev: bytes.readUInt32BE(40),
+    blksize: bytes.readUInt32BE(44),
+    atime: time(0),
+    mtime: time(1),
+    ctime: time(2),
+  };
+}

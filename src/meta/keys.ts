@@ -1,0 +1,78 @@
+import type { Key } from '../etcd/etcd.js';
+
+export type Ino = number & { readonly brand: 'Ino' };
+/** A name's bytes, one to a character (latin1). It is never decoded as text. */
+export type Name = string & { readonly brand: 'Name' };
+export type LockMode = 'shared' | 'exclusive';
+
+export const ROOT_INO = 1 as Ino;
+
+export const FORMAT = 'format';
+export const HEAD = 'head';
+export const INODE_COUNTER = 'inode_alloc_counter';
+export const ARENA_COUNTER = 'arena_alloc_log';
+export const DIRECTORY_MOVES = 'dir_moves';
+export const INIT_CLAIM = 'init_claim';
+
+export const inode = (ino: Ino): Key => `inode:${ino}`;
+export const symlink = (ino: Ino): Key => `symlink:${ino}`;
+export const parent = (directory: Ino): Key => `parent:${directory}`;
+export const dirtime = (directory: Ino): Key => `dirtime:${directory}`;
+export const verifier = (ino: Ino): Key => `verifier:${ino}`;
+export const dirents = (directory: Ino): Key => `dirent:${directory}/`;
+export const dirent = (directory: Ino, name: Name): Key => `dirent:${directory}/${name}`;
+export const xattrs = (ino: Ino): Key => `xattr:${ino}/`;
+export const xattr = (ino: Ino, name: Name): Key => `xattr:${ino}/${name}`;
+
+export const QUOTAS = 'quota:';
+export const quota = (directory: Ino): Key => `quota:${directory}`;
+
+export const EXTENTS = 'extent:';
+export const extents = (ino: Ino): Key => `extent:${ino}/`;
+export const extent = (ino: Ino, chunk: number): Key => `extent:${ino}/${chunk}`;
+
+export const LOCKS = 'lock:';
+export const locks = (ino: Ino): Key => `lock:${ino}/`;
+export const locksOfMode = (ino: Ino, mode: LockMode): Key => `lock:${ino}/${mode}/`;
+export const lock = (ino: Ino, mode: LockMode, holder: string): Key => `lock:${ino}/${mode}/${holder}`;
+export const LOCK_WANTS = 'lock_want:';
+export const lockWant = (ino: Ino, node: string): Key => `lock_want:${ino}/${node}`;
+
+export const ARENAS = 'arena:';
+export const arena = (node: string, id: number): Key => `arena:${node}/${id}`;
+export const FREE_ARENAS = 'free_arena:';
+export const freeArena = (id: number): Key => `free_arena:${id}`;
+export const ARENA_WANTS = 'arena_want:';
+export const arenaWant = (node: string): Key => `arena_want:${node}`;
+
+export const ORPHANS = 'orphan:';
+export const orphan = (node: string, ino: Ino): Key => `orphan:${node}/${ino}`;
+
+export const MEMBERS = 'membership:';
+export const membership = (node: string): Key => `membership:${node}`;
+export const GENERATIONS = 'gen:';
+export const generation = (node: string): Key => `gen:${node}`;
+export const departed = (node: string): Key => `departed:${node}`;
+export const RUNS = 'run:';
+export const runsOf = (node: string): Key => `run:${node}/`;
+export const run = (node: string, generation: number): Key => `run:${node}/${generation}`;
+export const SLOTS = 'slot:';
+export const slot = (index: number): Key => `slot:${index}`;
+
+export const fencePending = (node: string): Key => `fence_pending:${node}`;
+export const FENCE_CLAIMS = 'fence_claim:';
+export const fenceClaim = (node: string): Key => `fence_claim:${node}`;
+export const fenceDone = (node: string): Key => `fence_done:${node}`;
+
+export const COMMITS = 'commit:';
+export const commitMarker = (node: string, lane: number): Key => `commit:${node}/${lane}`;
+export const commitRefusals = (node: string, lane: number): Key => `commit:${node}/${lane}/`;
+
+export const done = (request: string): Key => `done:${request}`;
+
+/** `inode:` of `inode:7`. Empty for a key with no colon. */
+export const familyOf = (key: Key): Key => key.slice(0, key.indexOf(':') + 1);
+/** `dirent:7/` of `dirent:7/a`. Empty for a key with no slash. */
+export const groupOf = (key: Key): Key => key.slice(0, key.indexOf('/') + 1);
+/** `['7', 'a']` of `dirent:7/a`. */
+export const partsOf = (key: Key): string[] => key.slice(key.indexOf(':') + 1).split('/');

@@ -1,0 +1,82 @@
+import type { Write } from '../../etcd/etcd.js';
+import { nothingUnder, put, remove, removeUnder, unchanged } from '../../etcd/requests.js';
+import { BLOCK_BYTES } from '../../storage/blocks.js';
+import type { Stored } from '../cache/key-cache.js';
+import type { Entry, View } from '../cache/view.js';
+import { FsError } from '../fs-error.js';
+import { FileType, isDirectory, SECTOR_BYTES, typeOf, type Inode } from '../inode.js';
+import * as keys from '../keys.js';
+import { combine, type Plan } from '../plan.js';
+import { EMPTY } from '../records.js';
+import type { Timestamps } from '../timestamp.js';
+import type { Place } from './create.js';
+import { planLinks } from './inode-change.js';
+
+/** A file with more extents becomes an orphan and is deleted in steps, as etcd stalls for one long delete. */
+export const MOST_EXTENTS_DELETED_AT_ONCE = 1024;
+
+/** Who is removing a name. */
+export interface Remover {
+  readonly node: string;
+  readonly timestamps: Timestamps;
+}
+
+export function entryAt(view: View, { directory, name }: Place): Entry {
+  view.directory(directory);
+  const entry = view.entry(directory, name);
+  if (!entry) throw new FsError('ENOENT');
+  return entry;
+}
+
+export function planEntryRemoval({ directory, name }: Place, entry: Entry): Plan {
+  const key = keys.dirent(directory, name);
+  return { checks: [unchanged(key, entry.revision)], writes: [remove(key)], touches: [directory] };
+}
+
+/** Deletes an inode and every key that belongs to it. */
+export function deletions(inode: Inode): Write[] {
+  const { ino } = inode;
+  const common = [remove(keys.inode(ino)), removeUnder(keys.xattrs(ino))];
+  switch (typeOf(inode)) {
+    case FileType.regular:
+      return [...common, removeUnder(keys.extents(ino)), removeUnder(keys.locks(ino)), remove(keys.verifier(ino))];
+    case FileType.directory:
+      return [...common, remove(keys.parent(ino)), remove(keys.dirtime(ino)), remove(keys.quota(ino))];
+    case FileType.symlink:
+      return [...common, remove(keys.symlink(ino))];
+    default:
+      return common;
+  }
+}
+
+/** What becomes of an inode that loses a name. The link count of a directory's parent is left to the caller. */
+export function planNameLoss(view: View, inode: Stored<Inode>, { node, timestamps }: Remover): Plan {
+  const { ino, nlink, blocks } = inode.value;
+  const checks = [unchanged(keys.inode(ino), inode.revision)];
+  if (isDirectory(inode.value)) {
+    if (view.hasEntries(ino)) throw new FsError('ENOTEMPTY');
+    return { checks: [...checks, nothingUnder(keys.dirents(ino))], writes: deletions(inode.value) };
+  }
+  if (nlink > 1) return planLinks(inode, -1, timestamps);
+  const mayBeMany = (blocks * SECTOR_BYTES) / BLOCK_BYTES > MOST_EXTENTS_DELETED_AT_ONCE;
+  if (!mayBeMany || !view.exceeds(keys.extents(ino), MOST_EXTENTS_DELETED_AT_ONCE)) {
+    return { checks, writes: deletions(inode.value) };
+  }
+  const writes = [put(keys.orphan(node, ino), EMPTY), removeUnder(keys.locks(ino))];
+  return combine(planLinks(inode, -1, timestamps), { checks: [], writes });
+}
+
+export function planUnlink(view: View, place: Place, remover: Remover): Plan {
+  const entry = entryAt(view, place);
+  const inode = view.target(entry);
+  if (isDirectory(inode.value)) throw new FsError('EISDIR');
+  return combine(planEntryRemoval(place, entry), planNameLoss(view, inode, remover));
+}
+
+export function planRmdir(view: View, place: Place, remover: Remover): Plan {
+  const entry = entryAt(view, place);
+  const inode = view.target(entry);
+  if (!isDirectory(inode.value)) throw new FsError('ENOTDIR');
+  const parent = planLinks(view.directory(place.directory), -1, remover.timestamps);
+  return combine(planEntryRemoval(place, entry), planNameLoss(view, inode, remover), parent);
+}

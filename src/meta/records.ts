@@ -1,0 +1,106 @@
+import type { Key, KeyValue } from '../etcd/etcd.js';
+import { messageOf, printable } from '../runtime/refusal.js';
+import { BLOCK_BYTES } from '../storage/blocks.js';
+import type { Extent, StoredExtent } from '../storage/extent-map.js';
+import { FsError } from './fs-error.js';
+import type { Ino } from './keys.js';
+import type { Timestamp } from './timestamp.js';
+
+// The values that etcd holds, but for the inode's. A decoder throws if its value is not what it should be.
+
+const WORD = 2 ** 32;
+const TIME_BYTES = 12;
+const EXTENT = /^(\d+),(\d+),(\d+),(\d+),(\d+),(.*)$/s;
+
+export const EMPTY = Buffer.alloc(0);
+
+/** Decodes one key's value. A damaged one is an I/O error for whoever needs it, and for nobody else. */
+export function decoded<T>(key: Key, value: Buffer, decode: (value: Buffer) => T): T {
+  try {
+    return decode(value);
+  } catch (error) {
+    throw new FsError('EIO', `damaged record ${printable(key)}: ${messageOf(error)}`);
+  }
+}
+
+export function writeInt64(target: Buffer, value: number, offset: number): void {
+  const high = Math.floor(value / WORD);
+  target.writeInt32BE(high, offset);
+  target.writeUInt32BE(value - high * WORD, offset + 4);
+}
+
+export function readInt64(source: Buffer, offset: number): number {
+  const value = source.readInt32BE(offset) * WORD + source.readUInt32BE(offset + 4);
+  if (!Number.isSafeInteger(value)) throw new Error('a number is too large');
+  return value;
+}
+
+export function readUint64(source: Buffer, offset: number): number {
+  const value = readInt64(source, offset);
+  if (value < 0) throw new Error('a number is too large');
+  return value;
+}
+
+export function encodeUint64(value: number): Buffer {
+  const bytes = Buffer.allocUnsafe(8);
+  writeInt64(bytes, value, 0);
+  return bytes;
+}
+
+export function decodeUint64(value: Buffer): number {
+  if (value.length !== 8) throw new Error(`${value.length} bytes, not 8`);
+  return readUint64(value, 0);
+}
+
+export function decodeIno(value: Buffer): Ino {
+  const ino = decodeUint64(value);
+  if (ino === 0) throw new Error('inode 0');
+  return ino as Ino;
+}
+
+export const encodeJson = (record: object): Buffer => Buffer.from(JSON.stringify(record));
+
+export interface DirectoryTimes {
+  readonly mtime: Timestamp;
+  readonly ctime: Timestamp;
+}
+
+export function encodeDirectoryTimes({ mtime, ctime }: DirectoryTimes): Buffer {
+  const bytes = Buffer.allocUnsafe(2 * TIME_BYTES);
+  [mtime, ctime].forEach(({ seconds, nanos }, index) => {
+    writeInt64(bytes, seconds, index * TIME_BYTES);
+    bytes.writeUInt32BE(nanos, index * TIME_BYTES + 8);
+  });
+  return bytes;
+}
+
+export function decodeDirectoryTimes(value: Buffer): DirectoryTimes {
+  if (value.length !== 2 * TIME_BYTES) throw new Error(`${value.length} bytes, not ${2 * TIME_BYTES}`);
+  const timeAt = (offset: number): Timestamp => ({
+    seconds: readInt64(value, offset),
+    nanos: value.readUInt32BE(offset + 8),
+  });
+  return { mtime: timeAt(0), ctime: timeAt(TIME_BYTES) };
+}
+
+export function encodeExtent({ offset, diskOffset, length, generation, sequence, node }: Extent): Buffer {
+  return Buffer.from(`${offset},${diskOffset},${length},${generation},${sequence},${node}`);
+}
+
+export const chunkOf = (key: Key): number => Number(key.slice(key.indexOf('/') + 1));
+
+/** `deviceBytes` bounds where the extent may lie. */
+export function decodeExtent({ key, value, revision }: KeyValue, deviceBytes: number): StoredExtent {
+  return decoded(key, value, () => {
+    const fields = EXTENT.exec(value.toString());
+    if (!fields) throw new Error('not five numbers and a node');
+    const numbers = fields.slice(1, 6).map(Number) as [number, number, number, number, number];
+    const [offset, diskOffset, length, generation, sequence] = numbers;
+    const chunk = chunkOf(key);
+    if (![chunk, offset + length, generation, sequence].every(Number.isSafeInteger))
+      throw new Error('a number is too large');
+    if (length === 0 || diskOffset < BLOCK_BYTES || diskOffset + length > deviceBytes)
+      throw new Error('not on the device');
+    return { offset, diskOffset, length, generation, sequence, node: fields[6]!, chunk, stamp: revision };
+  });
+}

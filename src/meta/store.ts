@@ -1,0 +1,122 @@
+import { isFault, type Etcd, type Key } from '../etcd/etcd.js';
+import { scan } from '../etcd/patience.js';
+import type { Lifetime } from '../runtime/runtime.js';
+import { backOff } from '../runtime/waiting.js';
+import type { Writer } from '../storage/extent-map.js';
+import { Cache, type CacheLimits } from './cache/cache.js';
+import type { View } from './cache/view.js';
+import { Committer, type Outcome } from './committer.js';
+import { DoneRecords } from './done-records.js';
+import type { Format } from './format.js';
+import { FsError } from './fs-error.js';
+import type { Ino, Name } from './keys.js';
+import { combine, type Plan } from './plan.js';
+import type { Timestamps } from './timestamp.js';
+
+const LIST_PAGE_NAMES = 1000;
+
+/** Turns the records of one revision into a plan. `retrying` says that etcd refused its last one. */
+export type Planner<P extends Plan> = (view: View, retrying: boolean) => P;
+
+export interface Committed<P extends Plan> {
+  readonly plan: P;
+  /** Undefined if the plan had nothing to write. */
+  readonly outcome: Outcome | undefined;
+}
+
+export interface Answerable extends Plan {
+  /** The inode acted on: all that a retransmission needs for its answer. */
+  readonly result: Ino;
+}
+
+/** Without a plan, this is the answer to an earlier copy of the request. */
+export type Answered<P extends Plan> = { readonly result: Ino } & (
+  Committed<P> | { readonly plan?: undefined; readonly outcome?: undefined }
+);
+
+/** The metadata, as one run of a node reads and changes it. */
+export class Store {
+  readonly cache: Cache;
+  private readonly committer: Committer;
+  private readonly done: DoneRecords;
+
+  constructor(
+    private readonly run: Lifetime,
+    private readonly etcd: Etcd,
+    readonly format: Format,
+    readonly writer: Writer,
+    readonly timestamps: Timestamps,
+    limits: CacheLimits,
+  ) {
+    this.cache = new Cache(run, etcd, format, limits);
+    this.committer = new Committer(run, etcd, writer, timestamps);
+    this.done = new DoneRecords(run, etcd);
+  }
+
+  /** Sends a plan once. Afterwards the cache shows it, or whatever made its checks fail. */
+  async attempt(plan: Plan): Promise<Outcome> {
+    try {
+      const outcome = await this.committer.submit(plan);
+      await this.cache.reached(outcome.revision);
+      return outcome;
+    } catch (error) {
+      if (isFault(error, 'invalid')) throw new FsError('EIO', `etcd refused a transaction: ${error.message}`);
+      if (!isFault(error, 'no-lease')) throw error;
+      // If it was the node's own lease, the run ends at its next renewal.
+      this.done.closeLease();
+      return { applied: false, revision: this.cache.revision, sharedDirectories: [] };
+    }
+  }
+
+  /** Plans and commits, again and again until the checks hold or the planner throws. */
+  async commit<P extends Plan>(planner: Planner<P>): Promise<Committed<P>> {
+    for (let attempt = 0; ; attempt++) {
+      const plan = await this.cache.read((view) => planner(view, attempt > 0));
+      if (plan.writes.length === 0) return { plan, outcome: undefined };
+      const outcome = await this.attempt(plan);
+      if (outcome.applied) return { plan, outcome };
+      await backOff(this.run, attempt);
+    }
+  }
+
+  /** Like `commit`, but carries out at most one of all the copies of `request`, on whatever nodes they arrive. */
+  async commitOnce<P extends Answerable>(request: string | undefined, planner: Planner<P>): Promise<Answered<P>> {
+    for (let attempt = 0; ; attempt++) {
+      const lease = request === undefined ? undefined : await this.done.lease();
+      const plan = await this.cache.read((view) => planner(view, attempt > 0)).catch(refusalOf);
+      const writes = !(plan instanceof FsError) && plan.writes.length > 0;
+      if (writes) {
+        const outcome = await this.attempt(
+          lease ? combine(plan, DoneRecords.plan(request!, plan.result, lease)) : plan,
+        );
+        if (outcome.applied) return { result: plan.result, plan, outcome };
+      }
+      // Whatever stood in the way may be the work of the first copy.
+      const result = await this.resultOf(request);
+      if (result) return { result };
+      if (plan instanceof FsError) throw plan;
+      if (!writes) return { result: plan.result, plan, outcome: undefined };
+      await backOff(this.run, attempt);
+    }
+  }
+
+  /**
+   * A group such as a directory's entries, in name order. Each page is a fresh read that starts after the last name
+   * of the one before, so the whole is no snapshot, but gives every unchanged name once.
+   */
+  async *list(group: Key, pageNames = LIST_PAGE_NAMES): AsyncGenerator<{ name: Name; value: Buffer }[], void> {
+    for await (const page of scan(this.run, this.etcd, group, undefined, pageNames)) {
+      yield page.map(({ key, value }) => ({ name: key.slice(group.length) as Name, value }));
+    }
+  }
+
+  /** The inode that `request` acted on, if it has been carried out. */
+  async resultOf(request: string | undefined): Promise<Ino | undefined> {
+    return request === undefined ? undefined : this.cache.read((view) => DoneRecords.find(view, request));
+  }
+}
+
+function refusalOf(error: unknown): FsError {
+  if (error instanceof FsError) return error;
+  throw error;
+}
