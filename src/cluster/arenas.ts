@@ -1,0 +1,100 @@
+import type { KeyValue, Revision } from '../etcd/etcd.js';
+import { put, remove, unchanged } from '../etcd/requests.js';
+import * as keys from '../meta/keys.js';
+import { NO_CHANGE, type Plan } from '../meta/plan.js';
+import { encodeUint64 } from '../meta/records.js';
+import type { Store } from '../meta/store.js';
+import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
+import type { Host } from './host.js';
+import type { Session } from './join.js';
+import { arenasOf, knownRuns } from './runs.js';
+
+const FREE = Buffer.from('free');
+
+const idOf = ({ key }: KeyValue): number => Number(keys.partsOf(key).at(-1));
+
+/** Frees an arena, unless it has changed hands since `owner` was read. */
+export function planFreeArena(owner: KeyValue): Plan {
+  return {
+    checks: [unchanged(owner.key, owner.revision)],
+    writes: [remove(owner.key), put(keys.freeArena(idOf(owner)), FREE)],
+  };
+}
+
+/**
+ * Who may allocate where. A paused process can still write to the device, but only into its own arenas. So an arena
+ * changes hands only when its owner gave it up, or is proved cut off from the device.
+ */
+export class Arenas {
+  constructor(
+    private readonly store: Store,
+    private readonly session: Session,
+  ) {}
+
+  /** The last arena is short if the device ends inside it. */
+  blocksOf(id: number): BlockRun {
+    const { arenaBytes, deviceBytes } = this.store.format;
+    const start = id * arenaBytes;
+    return { first: start / BLOCK_BYTES, count: Math.max(0, Math.min(arenaBytes, deviceBytes - start)) / BLOCK_BYTES };
+  }
+
+  unowned(): number[] {
+    return this.store.cache.table(keys.FREE_ARENAS).all().map(idOf);
+  }
+
+  /** The arenas of the runs that are members now. */
+  ofMembers(): number[] {
+    const { cache } = this.store;
+    const isLive = ({ key, revision }: KeyValue): boolean => {
+      const node = keys.partsOf(key)[0]!;
+      return revision > (cache.table(keys.MEMBERS).get(keys.membership(node))?.revision ?? Infinity);
+    };
+    return cache.table(keys.ARENAS).all().filter(isLive).map(idOf);
+  }
+
+  /** Claims a free arena that `suits`, or else one that was never used. Undefined if there is neither. */
+  async claim(suits: (id: number) => boolean): Promise<{ id: number; revision: Revision } | undefined> {
+    const { plan, outcome } = await this.store.commit((view) => {
+      const free = this.store.cache
+        .table(keys.FREE_ARENAS)
+        .all()
+        .find((arena) => suits(idOf(arena)));
+      if (free)
+        return this.planClaim(idOf(free), { checks: [unchanged(free.key, free.revision)], writes: [remove(free.key)] });
+      const { value: id, revision } = view.counter(keys.ARENA_COUNTER);
+      if (this.blocksOf(id).count === 0) return { ...NO_CHANGE, id };
+      return this.planClaim(id, {
+        checks: [unchanged(keys.ARENA_COUNTER, revision)],
+        writes: [put(keys.ARENA_COUNTER, encodeUint64(id + 1))],
+      });
+    });
+    return outcome && { id: plan.id, revision: outcome.revision };
+  }
+
+  /** Takes over the arenas of this node's earlier runs whose processes are provably gone. */
+  async takeBack(host: Host): Promise<{ id: number; revision: Revision }[]> {
+    const { store, session } = this;
+    const taken: { id: number; revision: Revision }[] = [];
+    for (const run of knownRuns(store.cache)) {
+      if (run.node !== session.node || run.generation >= session.generation || !run.record) continue;
+      if ((await host.fateOf(run.record.process)) !== 'ended') continue;
+      const rewrites = arenasOf(store.cache, run).map(async (arena) => {
+        const plan = this.planClaim(idOf(arena), { checks: [unchanged(arena.key, arena.revision)], writes: [] });
+        const { applied, revision } = await store.attempt(plan);
+        if (applied) taken.push({ id: plan.id, revision });
+      });
+      await Promise.all(rewrites);
+    }
+    return taken;
+  }
+
+  /** Every write into the arena must have completed, and every publication that names it be resolved. */
+  async giveUp(id: number): Promise<void> {
+    const owner = this.store.cache.table(keys.ARENAS).get(keys.arena(this.session.node, id));
+    if (owner) await this.store.attempt(planFreeArena(owner));
+  }
+
+  private planClaim(id: number, { checks, writes }: Plan): Plan & { id: number } {
+    return { id, checks, writes: [...writes, put(keys.arena(this.session.node, id), encodeUint64(id))] };
+  }
+}

@@ -1,0 +1,116 @@
+import type { KeyValue } from '../etcd/etcd.js';
+import { absent, put, remove, unchanged } from '../etcd/requests.js';
+import * as keys from '../meta/keys.js';
+import { encodeJson, encodeUint64 } from '../meta/records.js';
+import type { Store } from '../meta/store.js';
+import { Doorbell } from '../runtime/doorbell.js';
+import { messageOf } from '../runtime/refusal.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { sleep } from '../runtime/waiting.js';
+import type { Writer } from '../storage/extent-map.js';
+import { planFreeArena } from './arenas.js';
+import type { Session } from './join.js';
+import { arenasOf, knownRuns, type KnownRun } from './runs.js';
+
+const LOOK_EVERY_MS = 1000;
+const RETRY_AFTER_MS = 2000;
+
+/** A way to keep a run from the device. */
+export interface Fencer {
+  /** True if the run is confirmed cut off, false if this kind of fence cannot do that. Throws if it failed. */
+  cutOff(run: Writer, signal: AbortSignal): Promise<boolean>;
+}
+
+/** Leaves a dead run's arenas in quarantine: readable, and never allocated from. */
+export const NO_FENCE: Fencer = { cutOff: () => Promise.resolve(false) };
+
+/**
+ * Fences runs that lost their membership without leaving: cut off, confirm, raise the generation, free the arenas.
+ * Each step follows from what etcd shows, so any member can go on from where another died.
+ */
+export class Fencing {
+  private readonly underWay = new Set<string>();
+  private readonly bell: Doorbell;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly store: Store,
+    private readonly session: Session,
+    private readonly fencer: Fencer,
+  ) {
+    this.bell = new Doorbell(runtime);
+  }
+
+  async tend(): Promise<never> {
+    const { cache } = this.store;
+    for (const family of [keys.MEMBERS, keys.RUNS, keys.FENCE_CLAIMS] as const)
+      cache.table(family).follow(this.bell.ring);
+    for (;;) {
+      await this.bell.wait(LOOK_EVERY_MS);
+      for (const run of knownRuns(cache)) {
+        const { key } = run.stored;
+        if (this.underWay.has(key)) continue;
+        this.underWay.add(key);
+        inBackground(this.attend(run).finally(() => this.underWay.delete(key)));
+      }
+    }
+  }
+
+  private async attend(run: KnownRun): Promise<void> {
+    const { store } = this;
+    const { cache } = store;
+    const generation = cache.table(keys.GENERATIONS).get(keys.generation(run.node));
+    if (generation?.value.equals(encodeUint64(run.generation))) {
+      const isMember = cache.table(keys.MEMBERS).get(keys.membership(run.node));
+      if (!isMember && !cache.table(keys.FENCE_CLAIMS).get(keys.fenceClaim(run.node)))
+        await this.fence(run, generation);
+      return;
+    }
+    // Its generation is past, so it can claim no more arenas.
+    if (run.record?.cutOff) await Promise.all(arenasOf(cache, run).map((arena) => store.attempt(planFreeArena(arena))));
+    if (arenasOf(cache, run).length === 0) await store.attempt({ checks: [], writes: [remove(run.stored.key)] });
+  }
+
+  private async fence(run: KnownRun, generation: KeyValue): Promise<void> {
+    const { store, session, runtime } = this;
+    const { node } = run;
+    const claimKey = keys.fenceClaim(node);
+    const sameRun = unchanged(generation.key, generation.revision);
+    const claim = await store.attempt({
+      checks: [
+        sameRun,
+        unchanged(run.stored.key, run.stored.revision),
+        absent(keys.membership(node)),
+        absent(claimKey),
+      ],
+      writes: [
+        put(keys.fencePending(node), Buffer.from(`${node}/${run.generation}`)),
+        put(claimKey, Buffer.from(session.node), session.lease),
+      ],
+    });
+    if (!claim.applied) return;
+    const ownClaim = unchanged(claimKey, claim.revision);
+    const log = runtime.log.child({ fenced: node, fencedGeneration: run.generation });
+    let confirmed: boolean;
+    try {
+      confirmed = await this.fencer.cutOff(run, runtime.signal);
+    } catch (error) {
+      runtime.signal.throwIfAborted();
+      log.error({ cause: messageOf(error) }, 'a fence failed, and will be tried again');
+      await store.attempt({ checks: [ownClaim], writes: [remove(claimKey)] });
+      return sleep(runtime, RETRY_AFTER_MS);
+    }
+    const raised = encodeUint64(run.generation + 1);
+    const writes = [
+      put(generation.key, raised),
+      put(keys.fenceDone(node), raised),
+      remove(keys.fencePending(node)),
+      remove(claimKey),
+    ];
+    if (confirmed) writes.push(put(run.stored.key, encodeJson({ ...run.record, cutOff: true })));
+    const { applied } = await store.attempt({ checks: [ownClaim, sameRun], writes });
+    if (applied)
+      log.warn(confirmed ? 'fenced a node; freeing its arenas' : 'fenced a node; its arenas are quarantined');
+    this.bell.ring();
+  }
+}

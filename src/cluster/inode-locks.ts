@@ -1,0 +1,165 @@
+import assert from 'node:assert';
+import type { Key } from '../etcd/etcd.js';
+import { nothingUnder, present, put, remove, unchanged } from '../etcd/requests.js';
+import * as keys from '../meta/keys.js';
+import type { Ino, LockMode } from '../meta/keys.js';
+import { combine, type Plan } from '../meta/plan.js';
+import type { Store } from '../meta/store.js';
+import { Doorbell } from '../runtime/doorbell.js';
+import { Rounds } from '../runtime/rounds.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { backOff } from '../runtime/waiting.js';
+import type { Session } from './join.js';
+import { LockTable, type Claim } from './lock-table.js';
+import { lastCommit } from './stall-watch.js';
+
+/** How long a holder may make no progress on a recall, while etcd answers, before its key is deleted. */
+export const BREAK_AFTER_MS = 500;
+const LOOK_EVERY_MS = 50;
+/** A look that takes longer means that etcd was away, and the holder may have had no chance. */
+const SLOWEST_LOOK_MS = 300;
+const RELEASES_PER_COMMIT = 256;
+
+export interface InodeLock {
+  readonly ino: Ino;
+  readonly mode: LockMode;
+  readonly key: Key;
+}
+
+/** Takes and gives back this run's inode locks. A lock can be lost at any time, so a commit must compare its key. */
+export class InodeLocks {
+  /** Called when an inode's holders or waiters change, before any reader can see that revision. */
+  onChange: (ino: Ino) => void = () => undefined;
+  private readonly waiters = new Map<Ino, Doorbell>();
+  private readonly table: LockTable;
+  private readonly unwanted: Key[] = [];
+  private readonly releases = new Rounds(() => this.releaseUnwanted());
+  private readonly holder: Buffer;
+  private acquisitions = 0;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly store: Store,
+    private readonly session: Session,
+  ) {
+    this.holder = Buffer.from(session.node);
+    this.table = new LockTable(store.cache, (ino) => {
+      this.waiters.get(ino)?.ring();
+      this.onChange(ino);
+    });
+  }
+
+  holds({ ino, key }: InodeLock): boolean {
+    return this.table.of(ino).some((claim) => claim.key === key);
+  }
+
+  isRecalled(ino: Ino): boolean {
+    return this.table.of(ino).some((claim) => claim.kind === 'want' && !this.isOwn(claim));
+  }
+
+  /** Whether another run may have changes to the inode that etcd does not show. */
+  hasForeignWriter(ino: Ino): boolean {
+    return this.table.of(ino).some((claim) => claim.kind === 'exclusive' && !this.isOwn(claim));
+  }
+
+  /** A lock that is not taken yet. No two share a key. */
+  name(ino: Ino, mode: LockMode): InodeLock {
+    return { ino, mode, key: keys.lock(ino, mode, `${this.session.lease}-${++this.acquisitions}`) };
+  }
+
+  /** What takes the lock, alone or riding another plan. */
+  plan({ ino, mode, key }: InodeLock): Plan {
+    const rivals = mode === 'exclusive' ? keys.locks(ino) : keys.locksOfMode(ino, 'exclusive');
+    return { checks: [nothingUnder(rivals)], writes: [put(key, this.holder, this.session.lease)] };
+  }
+
+  /** Waits its turn among the nodes. A run asks for one lock on an inode at a time. */
+  async acquire(lock: InodeLock): Promise<void> {
+    const { ino } = lock;
+    assert(!this.waiters.has(ino));
+    const bell = new Doorbell(this.runtime);
+    this.waiters.set(ino, bell);
+    try {
+      for (let attempt = 0; !(await this.takeInTurn(lock, bell)); attempt++) await backOff(this.runtime, attempt);
+    } catch (error) {
+      const want = this.ownWant(ino);
+      if (want) await this.store.attempt({ checks: [], writes: [remove(want.key)] });
+      throw error;
+    } finally {
+      this.waiters.delete(ino);
+    }
+  }
+
+  release({ key }: InodeLock): Promise<void> {
+    this.unwanted.push(key);
+    return this.releases.join();
+  }
+
+  private async takeInTurn(lock: InodeLock, bell: Doorbell): Promise<boolean> {
+    const { ino } = lock;
+    const { store, session } = this;
+    const { clock } = this.runtime;
+    const wantKey = keys.lockWant(ino, session.node);
+    let stuck = { state: '', sinceMs: 0 };
+    for (let lookedMs = clock.monotonicMs(); ;) {
+      const { revision } = await store.cache.read((view) => view.inode(ino));
+      const ahead = this.ahead(lock);
+      if (ahead.length === 0) break;
+      // Publishing is progress: it moves both the inode's revision and its holder's commit marker.
+      const state = ahead
+        .map((claim) => `${claim.revision} ${Math.min(revision, lastCommit(store.cache, claim.node))}`)
+        .join();
+      const nowMs = clock.monotonicMs();
+      if (state !== stuck.state || nowMs - lookedMs > SLOWEST_LOOK_MS) stuck = { state, sinceMs: nowMs };
+      lookedMs = nowMs;
+      if (!this.ownWant(ino)) {
+        const { applied } = await store.attempt({ checks: [], writes: [put(wantKey, this.holder, session.lease)] });
+        if (!applied) return false;
+      } else if (nowMs - stuck.sinceMs >= BREAK_AFTER_MS) {
+        await this.evict(ino, ahead[0]!);
+      } else {
+        await bell.wait(LOOK_EVERY_MS);
+        if (this.ahead(lock).length > 0) await store.cache.barrier();
+      }
+    }
+    const { applied } = await store.attempt(
+      combine(this.plan(lock), { checks: [present(keys.inode(ino))], writes: [remove(wantKey)] }),
+    );
+    return applied;
+  }
+
+  /** The holders in the way or, if there are none, the first of those who have waited longer. */
+  private ahead({ ino, mode }: InodeLock): Claim[] {
+    const claims = this.table.of(ino);
+    const holders = claims.filter(({ kind }) => kind === 'exclusive' || (kind === 'shared' && mode === 'exclusive'));
+    if (holders.length > 0) return holders;
+    const waitingSince = this.ownWant(ino)?.revision ?? Infinity;
+    const earlier = claims.filter(({ kind, revision }) => kind === 'want' && revision < waitingSince);
+    return earlier.sort((a, b) => a.revision - b.revision).slice(0, 1);
+  }
+
+  /** Deletes a stuck run's claims on one inode. It loses only unstable data and queued timestamps. */
+  private async evict(ino: Ino, stuck: Claim): Promise<void> {
+    const claims = this.table.of(ino).filter(({ lease }) => lease === stuck.lease);
+    const { applied } = await this.store.attempt({
+      checks: [unchanged(stuck.key, stuck.revision)],
+      writes: claims.map(({ key }) => remove(key)),
+    });
+    if (applied) this.runtime.log.warn({ ino, holder: stuck.node, kind: stuck.kind }, 'broke the lock of a stuck node');
+  }
+
+  private ownWant(ino: Ino): Claim | undefined {
+    return this.table.of(ino).find((claim) => claim.kind === 'want' && this.isOwn(claim));
+  }
+
+  private isOwn({ lease }: Claim): boolean {
+    return lease === this.session.lease;
+  }
+
+  /** One commit at a time, so that a flood of idle locks leaves room for clients. */
+  private async releaseUnwanted(): Promise<void> {
+    for (const due = this.unwanted.splice(0); due.length > 0;) {
+      await this.store.attempt({ checks: [], writes: due.splice(0, RELEASES_PER_COMMIT).map(remove) });
+    }
+  }
+}

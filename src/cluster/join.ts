@@ -1,0 +1,141 @@
+import { ABSENT, isFault, type Etcd, type KeyValue, type LeaseId, type Revision } from '../etcd/etcd.js';
+import { patiently } from '../etcd/patience.js';
+import { absent, get, getUnder, put, remove, txn, unchanged } from '../etcd/requests.js';
+import { Committer } from '../meta/committer.js';
+import * as keys from '../meta/keys.js';
+import { EMPTY, encodeJson, encodeUint64 } from '../meta/records.js';
+import { TIME_SLOTS } from '../meta/timestamp.js';
+import { Refusal } from '../runtime/refusal.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { sleep } from '../runtime/waiting.js';
+import type { Writer } from '../storage/extent-map.js';
+import type { Host } from './host.js';
+import type { MembershipRecord } from './members.js';
+import { decodeRun, generationIn, type KnownRun, type RunRecord } from './runs.js';
+
+const POLL_MS = 50;
+/** Time for a killed process to finish dying, and for etcd to notice an expired lease. */
+const GRACE_MS = 3000;
+
+export interface Applicant {
+  readonly node: string;
+  readonly clusterName: string;
+  readonly address: string;
+  /** Whole seconds. */
+  readonly leaseTtlMs: number;
+  readonly host: Host;
+}
+
+/** A run's place in the cluster. */
+export interface Session extends Writer {
+  readonly lease: LeaseId;
+  readonly leaseTtlMs: number;
+  /** When the lease was asked for, on the monotonic clock. */
+  readonly leaseSentMs: number;
+  readonly timeSlot: number;
+  readonly joined: Revision;
+}
+
+interface Standing {
+  readonly generation: KeyValue | undefined;
+  readonly member: KeyValue | undefined;
+  readonly latestRun: KnownRun | undefined;
+  readonly beingFenced: boolean;
+  readonly timeSlot: number;
+}
+
+/** Starts a new run of a node. Raising its generation shuts out whatever an earlier run may still send to etcd. */
+export async function join(runtime: Runtime, etcd: Etcd, applicant: Applicant): Promise<Session> {
+  let waitedMs = 0;
+  for (; ; await sleep(runtime, POLL_MS)) {
+    const standing = await readStanding(runtime, etcd, applicant.node);
+    // A fence agent that is under way would take this run for the one that it was aimed at.
+    if (standing.beingFenced) continue;
+    if (standing.member && !(await hasEnded(standing.latestRun, applicant, (waitedMs += POLL_MS)))) continue;
+    const session = await register(runtime, etcd, applicant, standing);
+    if (!session) continue;
+    // Only now, or peers would see the member vanish, and fence it.
+    const earlierLease = standing.member?.lease;
+    if (earlierLease) await patiently(runtime, () => etcd.revokeLease(earlierLease));
+    return session;
+  }
+}
+
+async function readStanding(runtime: Runtime, etcd: Etcd, node: string): Promise<Standing> {
+  const reads = [
+    get(keys.generation(node)),
+    get(keys.membership(node)),
+    get(keys.fenceClaim(node)),
+    getUnder(keys.runsOf(node)),
+    getUnder(keys.SLOTS),
+  ];
+  const { results } = await patiently(runtime, () => etcd.txn(txn([], reads)));
+  const [generation, member, claim, runs, slots] = results.map(({ found }) => found);
+  let timeSlot = 0;
+  while (slots!.some(({ key }) => key === keys.slot(timeSlot))) timeSlot++;
+  if (timeSlot === TIME_SLOTS) throw new Refusal(`the cluster already has ${TIME_SLOTS} nodes`);
+  const latestRun = runs!.map(decodeRun).find((run) => run.generation === generationIn(generation![0]));
+  return { generation: generation![0], member: member![0], latestRun, beingFenced: claim!.length > 0, timeSlot };
+}
+
+/** Whether the run that holds this node's membership is gone. Gives up once it has clearly outlived its lease. */
+async function hasEnded(
+  run: KnownRun | undefined,
+  { node, host, leaseTtlMs }: Applicant,
+  waitedMs: number,
+): Promise<boolean> {
+  const fate = run?.record ? await host.fateOf(run.record.process) : 'unknown';
+  if (fate === 'running' && waitedMs > GRACE_MS) {
+    throw new Refusal(`node id "${node}" is in use by process ${run!.record!.process.pid} on this machine`);
+  }
+  if (fate === 'unknown' && waitedMs > (run?.record?.leaseTtlMs ?? leaseTtlMs) + GRACE_MS) {
+    throw new Refusal(`node id "${node}" is in use by a running node`);
+  }
+  return fate === 'ended';
+}
+
+async function register(
+  runtime: Runtime,
+  etcd: Etcd,
+  applicant: Applicant,
+  standing: Standing,
+): Promise<Session | undefined> {
+  const { node, clusterName, address, leaseTtlMs, host } = applicant;
+  const { timeSlot } = standing;
+  const generation = generationIn(standing.generation) + 1;
+  let leaseSentMs = 0;
+  const lease = await patiently(runtime, () => {
+    leaseSentMs = runtime.clock.monotonicMs();
+    return etcd.grantLease(leaseTtlMs / 1000);
+  });
+  const JoinedAt = new Date(runtime.clock.wallMs()).toISOString();
+  const record: MembershipRecord = { NodeID: node, ClusterName: clusterName, JoinedAt, Address: address };
+  const request = txn(
+    [
+      unchanged(keys.generation(node), standing.generation?.revision ?? ABSENT),
+      unchanged(keys.membership(node), standing.member?.revision ?? ABSENT),
+      absent(keys.fenceClaim(node)),
+      absent(keys.slot(timeSlot)),
+    ],
+    [
+      put(keys.generation(node), encodeUint64(generation)),
+      put(keys.membership(node), encodeJson(record), lease),
+      put(keys.run(node, generation), encodeJson({ process: host.process, leaseTtlMs } satisfies RunRecord)),
+      put(keys.slot(timeSlot), Buffer.from(node), lease),
+      ...[keys.departed(node), keys.fencePending(node), keys.fenceDone(node)].map(remove),
+      ...Committer.opening({ node, generation }),
+      put(keys.HEAD, EMPTY),
+    ],
+    [get(keys.membership(node))],
+  );
+  try {
+    const { succeeded, revision, results } = await patiently(runtime, () => etcd.txn(request));
+    // A resent copy finds the member that the first one wrote.
+    const member = succeeded ? { lease, revision } : results[0]!.found[0];
+    if (member?.lease !== lease) return undefined;
+    return { node, generation, lease, leaseTtlMs, leaseSentMs, timeSlot, joined: member.revision };
+  } catch (error) {
+    if (isFault(error, 'no-lease')) return undefined;
+    throw error;
+  }
+}

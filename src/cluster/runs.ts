@@ -1,0 +1,55 @@
+import type { KeyValue } from '../etcd/etcd.js';
+import type { Cache } from '../meta/cache/cache.js';
+import * as keys from '../meta/keys.js';
+import { decodeUint64 } from '../meta/records.js';
+import type { Writer } from '../storage/extent-map.js';
+import type { ProcessIdentity } from './host.js';
+
+/** The value of `run:<node>/<generation>`, which outlives its run for as long as that run owns arenas. */
+export interface RunRecord {
+  readonly process: ProcessIdentity;
+  readonly leaseTtlMs: number;
+  /** Set once a fence has confirmed that the run can no longer reach the device. */
+  readonly cutOff?: true;
+}
+
+/** One life of a node, from joining until it leaves, dies or fences itself. */
+export interface KnownRun extends Writer {
+  readonly stored: KeyValue;
+  /** Undefined if damaged, when nothing can be proved of the run. */
+  readonly record: RunRecord | undefined;
+}
+
+export function decodeRun(stored: KeyValue): KnownRun {
+  const [node, generation] = keys.partsOf(stored.key);
+  return { node: node!, generation: Number(generation), stored, record: decodeRecord(stored.value) };
+}
+
+function decodeRecord(value: Buffer): RunRecord | undefined {
+  try {
+    const record = JSON.parse(value.toString()) as RunRecord;
+    return record.process.pid > 0 && record.leaseTtlMs > 0 ? record : undefined;
+  } catch {
+    return undefined;
+  }
+}
+
+export function knownRuns(cache: Cache): KnownRun[] {
+  return cache.table(keys.RUNS).all().map(decodeRun);
+}
+
+export function generationIn(stored: KeyValue | undefined): number {
+  return stored ? decodeUint64(stored.value) : 0;
+}
+
+/** The arena keys of a run: those written after it joined, and before the next run of its node did. */
+export function arenasOf(cache: Cache, { node, stored }: KnownRun): KeyValue[] {
+  const laterJoins = knownRuns(cache)
+    .filter((other) => other.node === node && other.stored.created > stored.created)
+    .map((other) => other.stored.created);
+  const nextJoin = Math.min(...laterJoins);
+  return cache
+    .table(keys.ARENAS)
+    .all()
+    .filter(({ key, revision }) => keys.partsOf(key)[0] === node && stored.created < revision && revision < nextJoin);
+}

@@ -1,0 +1,149 @@
+import type { Revision } from '../etcd/etcd.js';
+import { put, remove } from '../etcd/requests.js';
+import type { BlockUsage } from '../meta/block-usage.js';
+import { FsError } from '../meta/fs-error.js';
+import * as keys from '../meta/keys.js';
+import type { Store } from '../meta/store.js';
+import { Doorbell } from '../runtime/doorbell.js';
+import { RangeLock } from '../runtime/range-lock.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { sleep } from '../runtime/waiting.js';
+import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
+import { Allocator } from './allocator.js';
+import { Arenas } from './arenas.js';
+import type { Host } from './host.js';
+import type { Session } from './join.js';
+
+const POLL_MS = 10;
+const TEND_EVERY_MS = 1000;
+
+/** Finds a run its blocks: in its own arenas, in unowned ones, or in those that peers will give up. */
+export class Space {
+  readonly allocator: Allocator;
+  private readonly arenas: Arenas;
+  private readonly owned = new Set<number>();
+  private readonly shortages = new RangeLock();
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly store: Store,
+    private readonly usage: BlockUsage,
+    private readonly session: Session,
+    /** Publishes what is pending and deletes what is orphaned, which may free blocks. */
+    private readonly reclaim: () => Promise<void>,
+  ) {
+    this.allocator = new Allocator(usage);
+    this.arenas = new Arenas(store, session);
+  }
+
+  async allocate(count: number): Promise<BlockRun[]> {
+    return this.allocator.take(count) ?? this.shortages.during(0, 1, () => this.procure(count));
+  }
+
+  /** Across the whole cluster, but for what peers have yet to publish. */
+  async freeBytes(): Promise<number> {
+    await this.catchUp();
+    const usedBlocks = this.usage.referenced.count + this.allocator.heldBlocks;
+    return Math.max(0, this.store.format.deviceBytes - usedBlocks * BLOCK_BYTES);
+  }
+
+  async takeBack(host: Host): Promise<void> {
+    for (const arena of await this.arenas.takeBack(host)) await this.open(arena);
+  }
+
+  /** Answers peers that are short of space, and picks up after earlier runs that end late, until the run ends. */
+  async tend(host: Host): Promise<never> {
+    const bell = new Doorbell(this.runtime);
+    this.store.cache.table(keys.ARENA_WANTS).follow(bell.ring);
+    for (;;) {
+      await bell.wait(this.peerComesFirst() ? POLL_MS : TEND_EVERY_MS);
+      if (this.peerComesFirst()) await this.giveUpOne();
+      await this.takeBack(host);
+    }
+  }
+
+  /** For a clean leave, once nothing is being written. */
+  async giveUpAll(): Promise<void> {
+    await Promise.all([...this.owned].map((id) => this.giveUp(id)));
+  }
+
+  /** Holds no blocks while it waits, or two nodes could each keep what the other lacks. */
+  private async procure(count: number): Promise<BlockRun[]> {
+    const { store, arenas, allocator, session } = this;
+    const want = keys.arenaWant(session.node);
+    try {
+      for (let reclaimed = false; ;) {
+        await this.catchUp();
+        const runs = allocator.take(count);
+        if (runs) return runs;
+        const claimed = this.peerComesFirst() ? undefined : await arenas.claim((id) => this.freeIn(id) > 0);
+        if (claimed) {
+          await this.open(claimed);
+        } else if (!reclaimed && !this.peerComesFirst()) {
+          await this.reclaim();
+          reclaimed = true;
+        } else if (reclaimed && (await this.isExhausted(count))) {
+          throw new FsError('ENOSPC');
+        } else if (this.wantedSince() === Infinity) {
+          await store.attempt({ checks: [], writes: [put(want, Buffer.from(session.node), session.lease)] });
+        } else {
+          await sleep(this.runtime, POLL_MS);
+        }
+      }
+    } finally {
+      if (this.wantedSince() < Infinity) await store.attempt({ checks: [], writes: [remove(want)] });
+    }
+  }
+
+  private async isExhausted(count: number): Promise<boolean> {
+    await this.catchUp();
+    const elsewhere = [...this.arenas.unowned(), ...this.arenas.ofMembers().filter((id) => !this.owned.has(id))];
+    return elsewhere.reduce((sum, id) => sum + this.freeIn(id), this.allocator.available(count)) < count;
+  }
+
+  private async giveUpOne(): Promise<void> {
+    await this.catchUp();
+    if (this.arenas.unowned().some((id) => this.freeIn(id) > 0) || !this.peerComesFirst()) return;
+    const [roomiest] = [...this.owned].map((id) => ({ id, free: this.freeIn(id) })).sort((a, b) => b.free - a.free);
+    if (roomiest && roomiest.free > 0) await this.giveUp(roomiest.id);
+  }
+
+  private async giveUp(id: number): Promise<void> {
+    const blocks = this.arenas.blocksOf(id);
+    this.owned.delete(id);
+    this.allocator.close(blocks);
+    while (this.allocator.holdsAny(blocks)) {
+      await this.reclaim();
+      await sleep(this.runtime, POLL_MS);
+    }
+    await this.arenas.giveUp(id);
+  }
+
+  private async open({ id, revision }: { id: number; revision: Revision }): Promise<void> {
+    await this.usage.reached(revision);
+    this.owned.add(id);
+    this.allocator.open(this.arenas.blocksOf(id));
+  }
+
+  /** Nodes that are short of space are served in the order in which they asked. */
+  private peerComesFirst(): boolean {
+    const since = this.wantedSince();
+    return this.store.cache
+      .table(keys.ARENA_WANTS)
+      .all()
+      .some(({ revision }) => revision < since);
+  }
+
+  private wantedSince(): number {
+    return this.store.cache.table(keys.ARENA_WANTS).get(keys.arenaWant(this.session.node))?.revision ?? Infinity;
+  }
+
+  private freeIn(id: number): number {
+    const blocks = this.arenas.blocksOf(id);
+    return blocks.count - this.usage.referenced.countIn(blocks);
+  }
+
+  private async catchUp(): Promise<void> {
+    await this.usage.reached(await this.store.cache.barrier());
+  }
+}
