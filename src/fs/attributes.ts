@@ -1,0 +1,139 @@
+import type { InodeLocks } from '../cluster/inode-locks.js';
+import type { View } from '../meta/cache/view.js';
+import { FsError, noneIfRefused } from '../meta/fs-error.js';
+import { isRegular, type Inode } from '../meta/inode.js';
+import type { Ino } from '../meta/keys.js';
+import { NO_CHANGE, type Plan } from '../meta/plan.js';
+import { planAttributes, planContents } from '../meta/plans/inode-change.js';
+import type { Store } from '../meta/store.js';
+import { sameTime, type Timestamp } from '../meta/timestamp.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { truncate } from '../storage/extent-edit.js';
+import { updateFor, type NewAttributes, type Update } from './attribute-rules.js';
+import type { Caller, Change } from './caller.js';
+import { commitChange } from './changes.js';
+import type { LockedFile } from './locked-file.js';
+import type { LockedFiles } from './locked-files.js';
+
+/** How long a reply that can do without a file's attributes waits for a peer to publish them. */
+const OPTIONAL_RECALL_MS = 100;
+
+export interface SetAttributes {
+  readonly ino: Ino;
+  readonly wanted: NewAttributes;
+  /** Fails with ECHANGED unless this is the inode's ctime. */
+  readonly guard?: Timestamp | undefined;
+}
+
+/** Reads and sets what `stat` shows. */
+export class Attributes {
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly store: Store,
+    private readonly files: LockedFiles,
+    private readonly locks: InodeLocks,
+  ) {}
+
+  get(ino: Ino): Promise<Inode> {
+    return this.files.afterRecall(ino, () => this.store.cache.read((view) => this.files.stat(view, ino)));
+  }
+
+  /** Undefined if the inode is gone or damaged, or its lock holder is slow to answer. */
+  optional(ino: Ino): Promise<Inode | undefined> {
+    const inode = this.get(ino).catch(noneIfRefused);
+    if (!this.locks.hasForeignWriter(ino)) return inode;
+    return new Promise((resolve) => {
+      const cancel = this.runtime.clock.after(OPTIONAL_RECALL_MS, () => resolve(undefined));
+      inBackground(inode.then(resolve).finally(cancel));
+    });
+  }
+
+  /** The published record. Its type, mode and owner are current even while a peer holds the lock. */
+  published(ino: Ino): Promise<Inode> {
+    return this.store.cache.read((view) => view.stat(ino));
+  }
+
+  async set(caller: Caller, request: SetAttributes): Promise<Change> {
+    const { ino } = request;
+    if (!isRegular(await this.published(ino))) return this.commit(caller, request, (plan) => plan);
+    return this.files.use(ino, 'exclusive', (file) =>
+      file.turns.during(0, Infinity, () => this.setLocked(caller, file, request)),
+    );
+  }
+
+  private async setLocked(caller: Caller, file: LockedFile, request: SetAttributes): Promise<Change> {
+    const { size } = request.wanted;
+    const queued = size === undefined && !request.guard && (await this.queueTimes(caller, file, request));
+    if (queued) return queued;
+    await file.publish();
+    if (size !== undefined) file.shownBytes = 0;
+    const shortened = size !== undefined && (await this.shortenInSteps(caller, file, request, size));
+    return this.commit(caller, shortened ? { ...request, guard: undefined } : request, (plan) => file.guard(plan));
+  }
+
+  /** Queues the change if it comes down to times, which nobody enforces. */
+  private async queueTimes(caller: Caller, file: LockedFile, request: SetAttributes): Promise<Change | undefined> {
+    if (this.files.timeQueueMs === 0) return undefined;
+    const change = this.store.cache.read((view) => {
+      caller.assertCurrent();
+      const before = this.files.stat(view, request.ino);
+      const update = this.updateFor(caller, before, request);
+      if ('mode' in update || 'uid' in update || 'gid' in update) return undefined;
+      file.record([], update);
+      this.files.queueTimes(file);
+      return { before, after: this.files.stat(view, request.ino) };
+    });
+    // A refusal is left to the commit, which can tell a retransmission.
+    return change.catch(noneIfRefused);
+  }
+
+  /**
+   * Cuts a file with very many extents back from its end, until one transaction can do the rest. Each step lowers
+   * the size too, so no crash leaves data past the end for a later extension to reveal.
+   */
+  private async shortenInSteps(
+    caller: Caller,
+    file: LockedFile,
+    request: SetAttributes,
+    size: number,
+  ): Promise<boolean> {
+    const { store } = this;
+    const isLong = (view: View): boolean => truncate(view.extents(view.inode(request.ino).value), size).reached > size;
+    if (!(await store.cache.read(isLong)) || (await store.resultOf(caller.id))) return false;
+    const { mode } = await store.cache.read((view) => {
+      caller.assertCurrent();
+      return this.updateFor(caller, view.stat(request.ino), request);
+    });
+    const planStep = (view: View): Plan => {
+      const inode = view.inode(request.ino);
+      const edit = truncate(view.extents(inode.value), size);
+      if (edit.reached === size) return NO_CHANGE;
+      const now = store.timestamps.next(inode.value.ctime);
+      return file.guard(
+        planContents(inode, edit, { size: edit.reached, mode: mode ?? inode.value.mode, mtime: now, ctime: now }),
+      );
+    };
+    while ((await store.commit(planStep)).outcome);
+    return true;
+  }
+
+  private async commit(caller: Caller, request: SetAttributes, guarded: (plan: Plan) => Plan): Promise<Change> {
+    const { ino } = request;
+    const { changes } = await commitChange(this.store, caller, [ino], (view) => {
+      const inode = view.inode(ino);
+      const update = this.updateFor(caller, view.stat(ino), request);
+      const { size = Infinity } = update;
+      const plan =
+        size < inode.value.size
+          ? planContents(inode, truncate(view.extents(inode.value), size), update)
+          : planAttributes(inode, update);
+      return { ...guarded(plan), result: ino };
+    });
+    return changes[0]!;
+  }
+
+  private updateFor(caller: Caller, inode: Inode, { wanted, guard }: SetAttributes): Update {
+    if (guard && !sameTime(guard, inode.ctime)) throw new FsError('ECHANGED');
+    return updateFor(caller, inode, wanted, this.store.timestamps.next(inode.ctime));
+  }
+}

@@ -1,0 +1,30 @@
+import type { Inode } from '../meta/inode.js';
+import type { Name } from '../meta/keys.js';
+
+export interface Credentials {
+  readonly uid: number;
+  readonly gid: number;
+  readonly groups: readonly number[];
+}
+
+/** Who is asking, as a front end describes them. */
+export interface Request extends Credentials {
+  /** The path of the directory that `..` never leaves. */
+  readonly root: readonly Name[];
+  /** The same for every retransmission of a change, and for nothing else. */
+  readonly id?: string;
+  /** Whether the connection that it came on is closed. */
+  readonly isAbandoned: () => boolean;
+}
+
+/** A request that `Filesystem.admit` has let in, so the cache shows all that was acknowledged before it. */
+export interface Caller extends Request {
+  /** Throws `Ended` if it is too late to carry the request out. Call it just before each change. */
+  readonly assertCurrent: () => void;
+}
+
+/** An inode around one operation. `before` is given only if nothing else changed it between the two. */
+export interface Change {
+  readonly before?: Inode | undefined;
+  readonly after?: Inode | undefined;
+}

@@ -1,0 +1,101 @@
+import type { Cache } from '../meta/cache/cache.js';
+import { FIRST_COOKIE } from '../meta/cache/directory-index.js';
+import type { View } from '../meta/cache/view.js';
+import { FsError } from '../meta/fs-error.js';
+import { FileType, typeOf, type Inode } from '../meta/inode.js';
+import * as keys from '../meta/keys.js';
+import type { Ino, Name } from '../meta/keys.js';
+import type { Place } from '../meta/plans/create.js';
+import type { Caller } from './caller.js';
+import { checkName, DOT, DOT_DOT, parentWithin, resolveDirectory } from './paths.js';
+import { EXECUTE, READ, requireRights } from './permissions.js';
+
+export interface Listed {
+  readonly name: Name;
+  readonly ino: Ino;
+  /** Resumes the listing after this entry, on any node and at any later time. */
+  readonly cookie: bigint;
+}
+
+/** Clients trust a directory's times to vouch for its names, so both are of one revision. */
+export interface Listing {
+  readonly directory: Inode;
+  readonly entries: readonly Listed[];
+  readonly isLast: boolean;
+}
+
+/** Makes a test that is asked about each name in turn, and says whether it still fits in the page. */
+export type PageBudget = () => (name: Name) => boolean;
+
+/** Looks names up and lists them. */
+export class Directories {
+  constructor(private readonly cache: Cache) {}
+
+  resolve(path: readonly Name[]): Promise<Ino> {
+    return this.cache.read((view) => resolveDirectory(view, path));
+  }
+
+  lookup(caller: Caller, { directory, name }: Place): Promise<{ directory: Inode; found: Ino | undefined }> {
+    return this.cache.read((view) => {
+      requireRights(caller, view.directory(directory).value, EXECUTE);
+      checkName(name);
+      const found =
+        name === DOT
+          ? directory
+          : name === DOT_DOT
+            ? parentWithin(view, directory, caller.root)
+            : view.entry(directory, name)?.ino;
+      return { directory: view.stat(directory), found };
+    });
+  }
+
+  readLink(ino: Ino): Promise<{ inode: Inode; target: Buffer }> {
+    return this.cache.read((view) => {
+      const inode = view.stat(ino);
+      if (typeOf(inode) !== FileType.symlink) throw new FsError('EINVAL');
+      const target = view.bytes(keys.symlink(ino));
+      if (!target) throw new FsError('EIO', `symlink ${ino} has no target`);
+      return { inode, target: target.value };
+    });
+  }
+
+  /** The entries after `cookie`. None, short of the end, means that the next did not fit. */
+  async list(caller: Caller, directory: Ino, cookie: bigint, budget: PageBudget): Promise<Listing> {
+    for (let from = cookie + 1n; ;) {
+      const page = await this.cache.read((view) => pageFrom(view, caller, directory, from, budget()));
+      if (page.entries.length > 0 || page.nextWindow === undefined) return page;
+      from = page.nextWindow;
+    }
+  }
+}
+
+function pageFrom(
+  view: View,
+  caller: Caller,
+  ino: Ino,
+  from: bigint,
+  fits: (name: Name) => boolean,
+): Listing & { nextWindow?: bigint | undefined } {
+  requireRights(caller, view.directory(ino).value, READ);
+  const directory = view.stat(ino);
+  const index = view.listing(ino, from < FIRST_COOKIE ? FIRST_COOKIE : from);
+  const dots =
+    from >= FIRST_COOKIE
+      ? []
+      : [
+          { name: DOT, ino, cookie: 1n },
+          { name: DOT_DOT, ino: parentWithin(view, ino, caller.root), cookie: 2n },
+        ];
+  const entries: Listed[] = [];
+  for (const source of [dots.filter(({ cookie }) => cookie >= from), index.from(from)]) {
+    for (const entry of source) {
+      if (!fits(entry.name)) {
+        // A cookie resumes after every name that has it, so those go in one page.
+        while (entries.at(-1)?.cookie === entry.cookie) entries.pop();
+        return { directory, entries, isLast: false };
+      }
+      if (entry.ino) entries.push(entry as Listed);
+    }
+  }
+  return { directory, entries, isLast: index.next === undefined, nextWindow: index.next };
+}

@@ -1,0 +1,78 @@
+import type { Cache } from '../meta/cache/cache.js';
+import type { View } from '../meta/cache/view.js';
+import type { Inode } from '../meta/inode.js';
+import type { Ino } from '../meta/keys.js';
+import { allFinished } from '../runtime/waiting.js';
+import type { Disk } from '../storage/disk.js';
+import { endOf, visible, type StampedSpan } from '../storage/spans.js';
+import type { Caller } from './caller.js';
+import type { LockedFiles } from './locked-files.js';
+import { READ, requireContents } from './permissions.js';
+
+const TRIES_WITHOUT_LOCK = 3;
+
+export interface Contents {
+  /** Short only at the end of the file. */
+  readonly data: Buffer;
+  readonly inode: Inode;
+}
+
+function sameSpans(a: readonly StampedSpan[], b: readonly StampedSpan[]): boolean {
+  const same = (x: StampedSpan, y: StampedSpan): boolean =>
+    x.stamp === y.stamp && x.offset === y.offset && x.diskOffset === y.diskOffset && x.length === y.length;
+  return a.length === b.length && a.every((span, index) => same(span, b[index]!));
+}
+
+/** Reads with no lock. A block may be freed and reused while the device reads it, so each read is checked afterwards. */
+export class FileReader {
+  constructor(
+    private readonly cache: Cache,
+    private readonly disk: Disk,
+    private readonly files: LockedFiles,
+  ) {}
+
+  async read(caller: Caller, ino: Ino, offset: number, length: number): Promise<Contents> {
+    await this.cache.read((view) => requireContents(caller, view.inode(ino).value, READ));
+    const contents = await this.files.afterRecall(ino, () => this.readChecked(ino, offset, length, TRIES_WITHOUT_LOCK));
+    if (contents) return contents;
+    const underLock = async (): Promise<Contents> => (await this.readChecked(ino, offset, length, Infinity))!;
+    return this.files.use(ino, 'shared', (file) => file.turns.during(offset, offset + length, underLock));
+  }
+
+  /** Undefined if the file's blocks changed beneath each of its tries. */
+  async readChecked(ino: Ino, offset: number, length: number, tries: number): Promise<Contents | undefined> {
+    for (; tries > 0; tries--) {
+      const { inode, end, spans } = await this.cache.read((view) => {
+        const inode = this.files.stat(view, ino);
+        const end = Math.max(offset, Math.min(offset + length, inode.size));
+        return { inode, end, spans: this.locate(view, ino, offset, end) };
+      });
+      const data = await this.fetch(spans, offset, end);
+      if (spans.length === 0 || (await this.stillHolds(ino, spans, offset, end))) return { data, inode };
+    }
+    return undefined;
+  }
+
+  private async stillHolds(ino: Ino, spans: readonly StampedSpan[], start: number, end: number): Promise<boolean> {
+    await this.cache.barrier();
+    return this.cache.read((view) => sameSpans(spans, this.locate(view, ino, start, end)));
+  }
+
+  private locate(view: View, ino: Ino, start: number, end: number): StampedSpan[] {
+    const published = view.extents(view.inode(ino).value);
+    return visible([...(this.files.get(ino)?.layers ?? []), published], start, end);
+  }
+
+  private async fetch(spans: readonly StampedSpan[], start: number, end: number): Promise<Buffer> {
+    const data = Buffer.allocUnsafe(end - start);
+    let filled = 0;
+    const reads = spans.map((span) => {
+      data.fill(0, filled, span.offset - start);
+      filled = endOf(span) - start;
+      return this.disk.read(span.diskOffset, data.subarray(span.offset - start, filled));
+    });
+    data.fill(0, filled);
+    await allFinished(reads);
+    return data;
+  }
+}

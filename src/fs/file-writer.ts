@@ -1,0 +1,147 @@
+import type { Space } from '../cluster/space.js';
+import { FsError } from '../meta/fs-error.js';
+import type { History } from '../meta/history.js';
+import type { Inode } from '../meta/inode.js';
+import type { Ino } from '../meta/keys.js';
+import { NO_CHANGE } from '../meta/plan.js';
+import { planAttributes } from '../meta/plans/inode-change.js';
+import { allFinished } from '../runtime/waiting.js';
+import { BLOCK_BYTES, blockCeil, blockFloor, type BlockRun } from '../storage/blocks.js';
+import type { Span } from '../storage/spans.js';
+import { MAX_FILE_BYTES } from './attribute-rules.js';
+import type { Caller } from './caller.js';
+import type { FileReader } from './file-reader.js';
+import type { LockedFile, Publisher } from './locked-file.js';
+import type { LockedFiles } from './locked-files.js';
+import { modeAfterWrite, requireContents, WRITE } from './permissions.js';
+
+export interface Write {
+  readonly ino: Ino;
+  readonly offset: number;
+  readonly data: Buffer;
+  /** Whether it must be durable before the reply. */
+  readonly stable: boolean;
+}
+
+export interface Written {
+  readonly before: Inode;
+  readonly after: Inode;
+  readonly verifier: Buffer;
+}
+
+/** A write never touches a block in use. It fills new ones, and then: flush the device, commit the extents. */
+export class FileWriter {
+  constructor(
+    private readonly parts: Publisher & { readonly space: Space; readonly history: History },
+    private readonly files: LockedFiles,
+    private readonly reader: FileReader,
+  ) {}
+
+  async write(caller: Caller, write: Write): Promise<Written> {
+    const { ino, offset, data } = write;
+    const { store, history } = this.parts;
+    const inode = await store.cache.read((view) => view.inode(ino).value);
+    requireContents(caller, inode, WRITE);
+    if (offset + data.length > MAX_FILE_BYTES) throw new FsError('EFBIG');
+    if (data.length === 0) return this.unchanged(ino);
+    history.requireRoom();
+    for (;;) {
+      const written = await this.files.use(ino, 'exclusive', async (file) => {
+        caller.assertCurrent();
+        if (modeAfterWrite(caller, inode) !== inode.mode) await this.dropPrivileges(caller, file);
+        return this.writeLocked(file, write);
+      });
+      if (written) return written;
+    }
+  }
+
+  /** Makes durable what was written before. The verifier is that of afterwards, so it shows any loss. */
+  async commit(ino: Ino): Promise<Written> {
+    await this.files.publish(ino);
+    return this.unchanged(ino);
+  }
+
+  private async unchanged(ino: Ino): Promise<Written> {
+    const { store, verifier } = this.parts;
+    const inode = await this.files.afterRecall(ino, () => store.cache.read((view) => this.files.stat(view, ino)));
+    return { before: inode, after: inode, verifier: verifier.current };
+  }
+
+  /** Undefined if the data may have been lost on the way, and must be written again. */
+  private async writeLocked(file: LockedFile, { ino, offset, data, stable }: Write): Promise<Written | undefined> {
+    const { store, verifier } = this.parts;
+    let written = await file.turns.during(blockFloor(offset), blockCeil(offset + data.length), () =>
+      this.place(file, offset, data),
+    );
+    if (!written) return undefined;
+    if (stable || file.isOverfull) await file.publish();
+    if (stable && verifier.current !== written.verifier) return undefined;
+    if (written.after.size < file.shownBytes) {
+      // A later write was answered first, and clients take a smaller size for a truncation.
+      const now = await store.cache.read((view) => this.files.stat(view, ino));
+      written = { ...written, before: now, after: now };
+    }
+    file.shownBytes = written.after.size;
+    return written;
+  }
+
+  /** Puts the data into new blocks, and those into the file's pending changes. */
+  private async place(file: LockedFile, offset: number, data: Buffer): Promise<Written | undefined> {
+    const { store, disk, space, allocator } = this.parts;
+    const { ino } = file.lock;
+    const verifier = this.parts.verifier.current;
+    const start = blockFloor(offset);
+    const blocks = await this.withRestOfBlocks(ino, offset, data);
+    const runs = await space.allocate(blockCeil(blocks.length) / BLOCK_BYTES);
+    let written: Written | undefined;
+    try {
+      const spans = spansOver(runs, start, blocks.length);
+      await allFinished(
+        spans.map((span) => disk.write(span.diskOffset, blocks.subarray(span.offset - start).subarray(0, span.length))),
+      );
+      written = await store.cache.read((view) => {
+        const before = this.files.stat(view, ino);
+        if (verifier !== this.parts.verifier.current) return undefined;
+        const now = store.timestamps.next(before.ctime);
+        file.record(spans, { mtime: now, ctime: now });
+        return { before, after: this.files.stat(view, ino), verifier };
+      });
+      return written;
+    } finally {
+      if (!written) for (const run of runs) allocator.release(run);
+    }
+  }
+
+  /** `data`, with what the file holds before it in its first block and after it in its last. */
+  private async withRestOfBlocks(ino: Ino, offset: number, data: Buffer): Promise<Buffer> {
+    const end = offset + data.length;
+    const [headBytes, tailBytes] = [offset - blockFloor(offset), blockCeil(end) - end];
+    if (headBytes === 0 && tailBytes === 0) return data;
+    const copy = async (from: number, length: number): Promise<Buffer> =>
+      (await this.reader.readChecked(ino, from, length, Infinity))!.data;
+    const [head, tail] = await Promise.all([copy(offset - headBytes, headBytes), copy(end, tailBytes)]);
+    // The head is short if the file ends before the write begins, and concat then pads it with zeros.
+    return Buffer.concat([Buffer.concat([head], headBytes), data, tail]);
+  }
+
+  /** Committed before any of the data can be seen. */
+  private async dropPrivileges(caller: Caller, file: LockedFile): Promise<void> {
+    const { store } = this.parts;
+    await store.commit((view) => {
+      const inode = view.inode(file.lock.ino);
+      const mode = modeAfterWrite(caller, inode.value);
+      if (mode === inode.value.mode) return NO_CHANGE;
+      return file.guard(planAttributes(inode, { mode, ctime: store.timestamps.next(file.over(inode.value).ctime) }));
+    });
+  }
+}
+
+/** Lays `length` bytes of the file, from `offset`, over the runs. */
+function spansOver(runs: readonly BlockRun[], offset: number, length: number): Span[] {
+  const end = offset + length;
+  return runs.map(({ first, count }) => {
+    const span = { offset, diskOffset: first * BLOCK_BYTES, length: Math.min(count * BLOCK_BYTES, end - offset) };
+    offset += span.length;
+    return span;
+  });
+}

@@ -1,0 +1,111 @@
+import { InodeLocks } from '../cluster/inode-locks.js';
+import type { Session } from '../cluster/join.js';
+import { Space } from '../cluster/space.js';
+import { StallWatch } from '../cluster/stall-watch.js';
+import type { BlockUsage } from '../meta/block-usage.js';
+import type { History } from '../meta/history.js';
+import { INODE_COUNTER } from '../meta/keys.js';
+import type { Store } from '../meta/store.js';
+import { Ended, type Runtime } from '../runtime/runtime.js';
+import type { Device } from '../storage/device.js';
+import { Disk } from '../storage/disk.js';
+import { Attributes } from './attributes.js';
+import type { Caller, Request } from './caller.js';
+import { Directories } from './directories.js';
+import { FileReader } from './file-reader.js';
+import { FileWriter } from './file-writer.js';
+import { LockedFiles } from './locked-files.js';
+import { Namespace } from './namespace.js';
+import { Orphans } from './orphans.js';
+import { WriteVerifier } from './write-verifier.js';
+import { Xattrs } from './xattrs.js';
+
+export interface Foundation {
+  readonly session: Session;
+  /** With its cache started. */
+  readonly store: Store;
+  readonly usage: BlockUsage;
+  readonly history: History;
+  readonly device: Device;
+  readonly timeQueueMs: number;
+}
+
+export interface Capacity {
+  readonly totalBytes: number;
+  readonly freeBytes: number;
+  /** Inode numbers handed out, which is more than the files that exist. */
+  readonly usedFiles: number;
+}
+
+/** The POSIX filesystem as one run of a node serves it, free of any wire protocol. Each request starts at `admit`. */
+export class Filesystem {
+  readonly attributes: Attributes;
+  readonly directories: Directories;
+  readonly namespace: Namespace;
+  readonly reader: FileReader;
+  readonly writer: FileWriter;
+  readonly xattrs: Xattrs;
+  readonly orphans: Orphans;
+  readonly space: Space;
+  readonly disk: Disk;
+  private readonly store: Store;
+  private readonly files: LockedFiles;
+  private readonly stalls: StallWatch;
+
+  constructor(runtime: Runtime, { session, store, usage, history, device, timeQueueMs }: Foundation) {
+    const locks = new InodeLocks(runtime, store, session);
+    const disk = new Disk(runtime, device, () => this.files.dropUnflushed());
+    const space = new Space(runtime, store, usage, session, async () => {
+      await Promise.all([this.files.publishAll(), this.orphans.deleteAll()]);
+    });
+    const parts = {
+      store,
+      history,
+      disk,
+      space,
+      allocator: space.allocator,
+      verifier: new WriteVerifier(runtime.random),
+    };
+    this.store = store;
+    this.disk = disk;
+    this.space = space;
+    this.stalls = new StallWatch(runtime, store.cache, session.node);
+    this.files = new LockedFiles(runtime, parts, locks, this.stalls, timeQueueMs);
+    this.attributes = new Attributes(runtime, store, this.files, locks);
+    this.directories = new Directories(store.cache);
+    this.namespace = new Namespace(store, history, this.files, this.attributes);
+    this.reader = new FileReader(store.cache, disk, this.files);
+    this.writer = new FileWriter(parts, this.files, this.reader);
+    this.xattrs = new Xattrs(store, history, this.files);
+    this.orphans = new Orphans(runtime, store);
+  }
+
+  /** Waits until the cache shows every change that any node acknowledged before the request came. */
+  async admit(request: Request): Promise<Caller> {
+    const { stalls } = this;
+    const arrival = stalls.arrival();
+    await this.store.cache.barrier();
+    stalls.waited(arrival);
+    const assertCurrent = (): void => {
+      if (request.isAbandoned()) throw new Ended('its client hung up');
+      stalls.assertCurrent(arrival);
+    };
+    return { ...request, assertCurrent };
+  }
+
+  async capacity(): Promise<Capacity> {
+    const { cache, format } = this.store;
+    const freeBytes = await this.space.freeBytes();
+    return {
+      totalBytes: format.deviceBytes,
+      freeBytes,
+      usedFiles: await cache.read((view) => view.counter(INODE_COUNTER).value),
+    };
+  }
+
+  /** Publishes all that is pending, and gives up every lock and arena. No request may be under way. */
+  async surrender(): Promise<void> {
+    await this.files.releaseAll();
+    await this.space.giveUpAll();
+  }
+}

@@ -1,0 +1,153 @@
+import type { Allocator } from '../cluster/allocator.js';
+import type { InodeLock } from '../cluster/inode-locks.js';
+import { present } from '../etcd/requests.js';
+import type { View } from '../meta/cache/view.js';
+import { isErrno } from '../meta/fs-error.js';
+import type { Inode } from '../meta/inode.js';
+import { combine, type Plan } from '../meta/plan.js';
+import { planAttributes, planContents } from '../meta/plans/inode-change.js';
+import type { Store } from '../meta/store.js';
+import { RangeLock } from '../runtime/range-lock.js';
+import { Rounds } from '../runtime/rounds.js';
+import { blockCeil } from '../storage/blocks.js';
+import type { Disk } from '../storage/disk.js';
+import { overwrite } from '../storage/extent-edit.js';
+import type { Layer, Span } from '../storage/spans.js';
+import { Unpublished, type Times } from './unpublished.js';
+import type { WriteVerifier } from './write-verifier.js';
+
+/** Past either of these, a write waits for a publication. */
+const MOST_PENDING_BLOCKS = 32_768;
+const MOST_PENDING_SPANS = 4096;
+
+/** The lock was broken, or went with its file. Work under it starts again from the top. */
+export class LockLost extends Error {}
+
+export interface Publisher {
+  readonly store: Store;
+  readonly disk: Disk;
+  readonly allocator: Allocator;
+  readonly verifier: WriteVerifier;
+}
+
+/** Below zero, where no revision is. */
+let lastStamp = 0;
+
+/** A file whose lock this run holds, with what it has changed under that lock and not yet published. */
+export class LockedFile {
+  /** Orders this node's own work on the file, by the bytes that it affects. */
+  readonly turns = new RangeLock();
+  /** The largest size that a reply to a write has shown since the file was last truncated. */
+  shownBytes = 0;
+  private pending = new Unpublished();
+  /** What a publication has taken. A commit may name its blocks, so only that publication lets them go. */
+  private publishing: Unpublished | undefined;
+  private readonly publications = new Rounds(() => this.publishPending());
+  private lost = false;
+
+  constructor(
+    readonly lock: InodeLock,
+    private readonly parts: Publisher,
+  ) {}
+
+  get isDirty(): boolean {
+    return this.pending.times !== undefined || this.publishing !== undefined;
+  }
+
+  get hasData(): boolean {
+    return this.pending.spans.size > 0 || (this.publishing?.spans.size ?? 0) > 0;
+  }
+
+  get isOverfull(): boolean {
+    return this.pending.blockCount >= MOST_PENDING_BLOCKS || this.pending.spans.size >= MOST_PENDING_SPANS;
+  }
+
+  /** What lies over the published extents, newest first. */
+  get layers(): Layer[] {
+    return this.publishing ? [this.pending.spans, this.publishing.spans] : [this.pending.spans];
+  }
+
+  over(inode: Inode): Inode {
+    return this.pending.over(this.publishing?.over(inode) ?? inode);
+  }
+
+  assertHeld(): void {
+    if (this.lost) throw new LockLost();
+  }
+
+  /** Makes a plan depend on this lock. */
+  guard(plan: Plan): Plan {
+    this.assertHeld();
+    return combine(plan, { checks: [present(this.lock.key)], writes: [] });
+  }
+
+  /** Takes over `spans`, whose device writes have completed, and their blocks. */
+  record(spans: readonly Span[], times: Times): void {
+    this.assertHeld();
+    for (const span of spans) {
+      for (const run of this.pending.add({ ...span, stamp: --lastStamp })) this.parts.allocator.release(run);
+    }
+    this.pending.times = { ...this.pending.times, ...times };
+  }
+
+  /** Afterwards all that was recorded before the call is durable, or the verifier has changed. */
+  publish(): Promise<void> {
+    return this.publications.join();
+  }
+
+  /** Drops the data that no flush has covered. The verifier must have changed. */
+  dropUnflushed(): void {
+    this.drop(this.pending);
+    if (this.publishing?.flushed === false) this.drop(this.publishing);
+  }
+
+  /** The verifier must have changed, unless the file has no data or is gone. */
+  lose(): void {
+    this.lost = true;
+    this.dropUnflushed();
+  }
+
+  private async publishPending(): Promise<void> {
+    this.assertHeld();
+    const { store, disk, allocator, verifier } = this.parts;
+    const changes = this.pending;
+    if (!changes.times) return;
+    this.publishing = changes;
+    this.pending = new Unpublished();
+    try {
+      if (changes.spans.size > 0) await disk.flush();
+      changes.flushed = true;
+      do {
+        const { plan, outcome } = await store.commit((view) => this.planStep(view, changes));
+        allocator.settle(changes.remove(0, blockCeil(plan.reached)), outcome!.revision);
+      } while (changes.spans.size > 0);
+    } catch (error) {
+      // `lose` has seen to a lost lock, and nobody resends to a file that is gone.
+      if (!(error instanceof LockLost) && !isErrno(error, 'ESTALE') && changes.spans.size > 0) verifier.change();
+      this.drop(changes);
+      throw error;
+    } finally {
+      this.publishing = undefined;
+    }
+  }
+
+  /** Starts from the record as it is now, so a peer's link or rename is kept. */
+  private planStep(view: View, changes: Unpublished): Plan & { reached: number } {
+    const { writer, format } = this.parts.store;
+    const inode = view.inode(this.lock.ino);
+    const times = changes.timesOver(inode.value);
+    if (changes.spans.size === 0) return { ...this.guard(planAttributes(inode, times)), reached: 0 };
+    const edit = overwrite(
+      view.extents(inode.value),
+      changes.spans.from(() => true),
+      writer,
+      format.arenaBytes,
+    );
+    const size = Math.max(inode.value.size, edit.reached);
+    return { ...this.guard(planContents(inode, edit, { ...times, size })), reached: edit.reached };
+  }
+
+  private drop(changes: Unpublished): void {
+    for (const run of changes.remove(0, Infinity)) this.parts.allocator.release(run);
+  }
+}

@@ -1,0 +1,170 @@
+import type { View } from '../meta/cache/view.js';
+import { FsError } from '../meta/fs-error.js';
+import type { History } from '../meta/history.js';
+import { InodeNumbers } from '../meta/inode-numbers.js';
+import { FileType, isDirectory, isRegular, type Inode } from '../meta/inode.js';
+import * as keys from '../meta/keys.js';
+import type { Ino } from '../meta/keys.js';
+import { combine, NO_CHANGE, type Plan } from '../meta/plan.js';
+import { planCreate, planLink, type Place } from '../meta/plans/create.js';
+import { entryAt, planRmdir, planUnlink, type Remover } from '../meta/plans/remove.js';
+import { planRename, type Rename } from '../meta/plans/rename.js';
+import type { Answerable, Store } from '../meta/store.js';
+import { RangeLock } from '../runtime/range-lock.js';
+import { inodeFor, type NewAttributes } from './attribute-rules.js';
+import type { Attributes } from './attributes.js';
+import type { Caller, Change } from './caller.js';
+import { commitChange, type Changed } from './changes.js';
+import type { LockedFiles } from './locked-files.js';
+import { checkOwnName, DOT_DOT } from './paths.js';
+import { EXECUTE, isRoot, requireRemovable, requireRights, WRITE } from './permissions.js';
+
+export const MAX_TARGET_BYTES = 4095;
+
+export interface Creation {
+  readonly place: Place;
+  readonly type: FileType;
+  readonly attributes: NewAttributes;
+  readonly target?: Buffer;
+  readonly rdev?: number;
+  /** A regular file of that name will do, and gets the size in `attributes`. */
+  readonly reuse?: boolean;
+  /** A regular file of that name will do if it was made with this verifier, and not used since. */
+  readonly verifier?: Buffer;
+}
+
+export interface Created {
+  readonly ino: Ino;
+  readonly directory: Change;
+}
+
+/** Makes, removes and moves names, for those who may. */
+export class Namespace {
+  private readonly numbers: InodeNumbers;
+  private readonly remover: Remover;
+  /** By directory. Every mkdir and rmdir rewrites its parent, so side by side all but one would have to retry. */
+  private readonly linkCounts = new RangeLock();
+
+  constructor(
+    private readonly store: Store,
+    private readonly history: History,
+    private readonly files: LockedFiles,
+    private readonly attributes: Attributes,
+  ) {
+    this.numbers = new InodeNumbers(store);
+    this.remover = { node: store.writer.node, timestamps: store.timestamps };
+  }
+
+  async create(caller: Caller, creation: Creation): Promise<Created> {
+    const { place, type, attributes } = creation;
+    checkOwnName(place.name, 'EEXIST');
+    const ino = await this.numbers.take();
+    const commit = (lock: Plan): Promise<Changed<Answerable>> =>
+      commitChange(this.store, caller, [place.directory], (view, retrying) => {
+        const existing = this.existing(view, caller, creation);
+        if (existing) return { ...NO_CHANGE, result: existing };
+        if (retrying && view.record(ino)) throw new FsError('EIO', `inode ${ino} exists: the inode counter is too low`);
+        return { ...combine(this.planNew(view, caller, creation, ino), lock), result: ino };
+      });
+    const { result, plan, changes } = await (type === FileType.regular
+      ? this.files.createLocked(ino, commit)
+      : type === FileType.directory
+        ? this.inTurn(place, () => commit(NO_CHANGE))
+        : commit(NO_CHANGE));
+    if (plan && result !== ino && attributes.size !== undefined) {
+      await this.attributes.set(caller, { ino: result, wanted: { size: attributes.size, mtime: 'now' } });
+    }
+    return { ino: result, directory: changes[0]! };
+  }
+
+  async link(caller: Caller, ino: Ino, place: Place): Promise<Change> {
+    checkOwnName(place.name, 'EEXIST');
+    const { changes } = await commitChange(this.store, caller, [place.directory], (view) => {
+      const directory = searchable(view, caller, place);
+      const plan = planLink(view, place, ino, this.store.timestamps);
+      requireRights(caller, directory, WRITE);
+      this.history.requireRoom();
+      return { ...plan, result: ino };
+    });
+    return changes[0]!;
+  }
+
+  async unlink(caller: Caller, place: Place): Promise<Change> {
+    checkOwnName(place.name, 'EISDIR');
+    return this.remove(caller, place, planUnlink);
+  }
+
+  async rmdir(caller: Caller, place: Place): Promise<Change> {
+    checkOwnName(place.name, place.name === DOT_DOT ? 'EEXIST' : 'EINVAL');
+    return this.inTurn(place, () => this.remove(caller, place, planRmdir));
+  }
+
+  async rename(caller: Caller, rename: Rename): Promise<{ from: Change; to: Change }> {
+    const { from, to } = rename;
+    checkOwnName(from.name, 'EINVAL');
+    checkOwnName(to.name, 'EINVAL');
+    const { changes } = await commitChange(this.store, caller, [from.directory, to.directory], (view) => {
+      const destination = searchable(view, caller, to);
+      const moved = removable(view, caller, from);
+      requireRights(caller, destination, WRITE);
+      if (view.entry(to.directory, to.name)) removable(view, caller, to);
+      // Its `..` changes.
+      if (isDirectory(moved) && from.directory !== to.directory) requireRights(caller, moved, WRITE);
+      return { ...planRename(view, rename, this.remover), result: moved.ino };
+    });
+    return { from: changes[0]!, to: changes[1]! };
+  }
+
+  private async remove(caller: Caller, place: Place, planner: typeof planUnlink): Promise<Change> {
+    const { changes } = await commitChange(this.store, caller, [place.directory], (view) => {
+      const { ino } = removable(view, caller, place);
+      return { ...planner(view, place, this.remover), result: ino };
+    });
+    return changes[0]!;
+  }
+
+  /** The file that already answers a create. Fails if the name is taken by one that does not. */
+  private existing(view: View, caller: Caller, { place, reuse, verifier }: Creation): Ino | undefined {
+    searchable(view, caller, place);
+    const entry = view.entry(place.directory, place.name);
+    if (!entry) return undefined;
+    const repeated = verifier && view.bytes(keys.verifier(entry.ino))?.value.equals(verifier);
+    if (repeated || (reuse && isRegular(view.target(entry).value))) return entry.ino;
+    throw new FsError('EEXIST');
+  }
+
+  private planNew(view: View, caller: Caller, creation: Creation, ino: Ino): Plan {
+    const { place, type, attributes, target, rdev = 0, verifier } = creation;
+    const { timestamps } = this.store;
+    const directory = view.directory(place.directory).value;
+    requireRights(caller, directory, WRITE);
+    if ((type === FileType.block || type === FileType.character) && !isRoot(caller)) throw new FsError('EPERM');
+    if (target && target.length > MAX_TARGET_BYTES) throw new FsError('ENAMETOOLONG');
+    if (target && (target.length === 0 || target.includes(0))) throw new FsError('EINVAL');
+    this.history.requireRoom();
+    const inode = inodeFor(caller, directory, ino, type, attributes, timestamps.next());
+    return planCreate(
+      view,
+      place,
+      { inode: { ...inode, rdev, size: target?.length ?? inode.size }, target, verifier },
+      timestamps,
+    );
+  }
+
+  private inTurn<T>({ directory }: Place, work: () => Promise<T>): Promise<T> {
+    return this.linkCounts.during(directory, directory + 1, work);
+  }
+}
+
+function searchable(view: View, caller: Caller, place: Place): Inode {
+  const directory = view.directory(place.directory).value;
+  requireRights(caller, directory, EXECUTE);
+  return directory;
+}
+
+function removable(view: View, caller: Caller, place: Place): Inode {
+  const directory = searchable(view, caller, place);
+  const inode = view.target(entryAt(view, place)).value;
+  requireRemovable(caller, directory, inode);
+  return inode;
+}

@@ -1,0 +1,43 @@
+import type { View } from '../meta/cache/view.js';
+import { FsError, noneIfRefused, type Errno } from '../meta/fs-error.js';
+import { ROOT_INO, type Ino, type Name } from '../meta/keys.js';
+import { entryAt } from '../meta/plans/remove.js';
+import { ancestry } from '../meta/plans/rename.js';
+
+export const MAX_NAME_BYTES = 255;
+export const DOT = '.' as Name;
+export const DOT_DOT = '..' as Name;
+
+export const isDots = (name: Name): boolean => name === DOT || name === DOT_DOT;
+
+export function checkName(name: Name): void {
+  if (name.length > MAX_NAME_BYTES) throw new FsError('ENAMETOOLONG');
+  if (name === '' || name.includes('/') || name.includes('\0')) throw new FsError('EINVAL');
+}
+
+/** For a name that is to be made or removed. */
+export function checkOwnName(name: Name, ifDots: Errno): void {
+  checkName(name);
+  if (isDots(name)) throw new FsError(ifDots);
+}
+
+/** The directory at a path from the root. Symlinks are not followed. */
+export function resolveDirectory(view: View, path: readonly Name[]): Ino {
+  const ino = path.reduce((directory, name) => {
+    checkName(name);
+    return entryAt(view, { directory, name }).ino;
+  }, ROOT_INO);
+  view.directory(ino);
+  return ino;
+}
+
+/** A directory's `..`, which is the directory itself where that would lead out of `root`. */
+export function parentWithin(view: View, directory: Ino, root: readonly Name[]): Ino {
+  const parent = view.parent(directory).ino;
+  if (root.length === 0) return parent;
+  try {
+    return ancestry(view, parent).has(resolveDirectory(view, root)) ? parent : directory;
+  } catch (error) {
+    return noneIfRefused(error) ?? directory;
+  }
+}

@@ -1,0 +1,47 @@
+import { FsError } from '../meta/fs-error.js';
+import type { History } from '../meta/history.js';
+import * as keys from '../meta/keys.js';
+import type { Ino, Name } from '../meta/keys.js';
+import { checkXattrName, planXattr, PUBLISH_XATTR } from '../meta/plans/xattr.js';
+import type { Store } from '../meta/store.js';
+import type { Caller } from './caller.js';
+import type { LockedFiles } from './locked-files.js';
+import { READ, requireRights, WRITE } from './permissions.js';
+
+/** Extended attributes. NFSv3 has no calls for them. */
+export class Xattrs {
+  constructor(
+    private readonly store: Store,
+    private readonly history: History,
+    private readonly files: LockedFiles,
+  ) {}
+
+  get(caller: Caller, ino: Ino, name: Name): Promise<Buffer> {
+    return this.store.cache.read((view) => {
+      checkXattrName(name);
+      requireRights(caller, view.inode(ino).value, READ);
+      const stored = view.bytes(keys.xattr(ino, name));
+      if (!stored) throw new FsError('ENODATA');
+      return stored.value;
+    });
+  }
+
+  async list(caller: Caller, ino: Ino): Promise<Name[]> {
+    await this.store.cache.read((view) => requireRights(caller, view.inode(ino).value, READ));
+    const names: Name[] = [];
+    for await (const page of this.store.list(keys.xattrs(ino))) names.push(...page.map(({ name }) => name));
+    return names;
+  }
+
+  /** With no `value`, removes the attribute. */
+  async set(caller: Caller, ino: Ino, name: Name, value: Buffer | undefined): Promise<void> {
+    const { store, files } = this;
+    await store.cache.read((view) => requireRights(caller, view.inode(ino).value, WRITE));
+    if (name === PUBLISH_XATTR && value) {
+      await files.afterRecall(ino, () => Promise.resolve());
+      return files.release(ino);
+    }
+    if (value) this.history.requireRoom();
+    await store.commit((view) => planXattr(view, { ino, name, value, uid: caller.uid }, store.timestamps));
+  }
+}
