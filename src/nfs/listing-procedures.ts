@@ -1,0 +1,85 @@
+import type { Listed, Listing } from '../fs/directories.js';
+import { EXECUTE, rightsOf } from '../fs/permissions.js';
+import type { Name } from '../meta/keys.js';
+import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
+import { ATTRIBUTES_BYTES } from './codec.js';
+import { MOST_TRANSFER_BYTES } from './file-procedures.js';
+import { HANDLE_BYTES } from './handles.js';
+import { ok, withAttributes, type Context, type Procedure } from './procedure.js';
+import { NfsError, Status } from './status.js';
+
+/** Cookies never go bad, so there is nothing to verify. */
+const COOKIE_VERIFIER = Buffer.alloc(8);
+/** The status, the directory's attributes, the verifier, the end of the list, and the end-of-directory flag. */
+const FIXED_BYTES = 4 + (4 + ATTRIBUTES_BYTES) + COOKIE_VERIFIER.length + 4 + 4;
+/** An entry's optional attributes and optional handle. */
+const PLUS_BYTES = 4 + ATTRIBUTES_BYTES + (4 + 4 + HANDLE_BYTES);
+
+/** The list's link, the inode number, the padded name, and the cookie. */
+const entryBytes = (name: Name): number => 4 + 8 + 4 + ((name.length + 3) & ~3) + 8;
+
+function readCookie(args: XdrReader): bigint {
+  const cookie = args.bigUint64();
+  args.fixed(COOKIE_VERIFIER.length);
+  return cookie;
+}
+
+/** `nameBytes` is a wish, and bounds the entries without their extras. `replyBytes` is a limit. */
+async function list(
+  { fs, caller, ino }: Context,
+  cookie: bigint,
+  nameBytes: number,
+  replyBytes: number,
+  extraBytes: number,
+): Promise<Listing> {
+  const listing = await fs.directories.list(caller, ino, cookie, () => {
+    let [names, reply] = [0, FIXED_BYTES];
+    return (name) => {
+      const isFirst = names === 0;
+      names += entryBytes(name);
+      reply += entryBytes(name) + extraBytes;
+      return (isFirst || names <= nameBytes) && reply <= Math.min(replyBytes, MOST_TRANSFER_BYTES);
+    };
+  });
+  if (listing.entries.length === 0 && !listing.isLast) throw new NfsError(Status.tooSmall);
+  return listing;
+}
+
+const writeEntry = (xdr: XdrWriter, { ino, name, cookie }: Listed): XdrWriter =>
+  xdr.uint64(ino).string(name).bigUint64(cookie);
+
+export const readdir: Procedure = {
+  effect: 'reads',
+  async run(context, args) {
+    const { directory, entries, isLast } = await list(context, readCookie(args), Infinity, args.uint32(), 0);
+    return ok((body) =>
+      body.optionalAttributes(directory).xdr.fixed(COOKIE_VERIFIER).list(entries, writeEntry).bool(isLast),
+    );
+  },
+  failure: withAttributes,
+};
+
+export const readdirplus: Procedure = {
+  effect: 'reads',
+  async run(context, args) {
+    const { fs, caller, issue } = context;
+    const { directory, entries, isLast } = await list(
+      context,
+      readCookie(args),
+      args.uint32() || Infinity,
+      args.uint32(),
+      PLUS_BYTES,
+    );
+    const maySearch = (rightsOf(caller, directory) & EXECUTE) !== 0;
+    const inodes = maySearch ? await Promise.all(entries.map(({ ino }) => fs.attributes.optional(ino))) : [];
+    return ok((body) => {
+      const { xdr } = body.optionalAttributes(directory);
+      xdr.fixed(COOKIE_VERIFIER).list(entries.entries(), (_, [index, entry]) => {
+        writeEntry(xdr, entry);
+        body.optionalAttributes(inodes[index]).optionalHandle(inodes[index] && issue(entry.ino));
+      });
+      xdr.bool(isLast);
+    });
+  },
+  failure: withAttributes,
+};

@@ -1,0 +1,75 @@
+import type { Logger } from 'pino';
+import type { Filesystem } from '../fs/filesystem.js';
+import { FsError } from '../meta/fs-error.js';
+import { AUTH_NULL, AUTH_UNIX, type Call, type Handler, type Program } from '../rpc/message.js';
+import type { XdrWriter } from '../rpc/xdr.js';
+import { printable } from '../runtime/refusal.js';
+import { credentialsUnder, pathText, ruleFor, splitPath, type Export } from './exports.js';
+import type { Handles } from './handles.js';
+import { Status, statusOf } from './status.js';
+
+const MOST_PATH_BYTES = 1024;
+/** The list of mounts is only a hint, so the oldest make room. */
+const MOST_MOUNTS_LISTED = 1024;
+
+/** MOUNT version 3, RFC 1813 appendix I. */
+export class MountProgram implements Program {
+  readonly number = 100_005;
+  readonly version = 3;
+  readonly handlers: readonly Handler[] = [
+    () => undefined,
+    (call, reply) => this.mount(call, reply),
+    (_, reply) => void reply.list(this.mounts, (xdr, { client, path }) => xdr.string(client).string(path)),
+    ({ peer, args }) => this.unmount(peer.address, args.string(MOST_PATH_BYTES)),
+    ({ peer }) => this.unmount(peer.address),
+    (_, reply) => this.listExports(reply),
+  ];
+  private mounts: { readonly client: string; readonly path: string }[] = [];
+
+  constructor(
+    private readonly log: Logger,
+    private readonly fs: Filesystem,
+    private readonly handles: Handles,
+    private readonly exports: readonly Export[],
+  ) {}
+
+  private async mount(call: Call, reply: XdrWriter): Promise<void> {
+    const path = call.args.string(MOST_PATH_BYTES);
+    const { address: client, port } = call.peer;
+    try {
+      const handle = await this.resolve(call, path);
+      const flavors = [AUTH_UNIX, AUTH_NULL];
+      reply.uint32(Status.ok).opaque(handle).uint32(flavors.length);
+      for (const flavor of flavors) reply.uint32(flavor);
+      this.unmount(client, path);
+      this.mounts = [...this.mounts.slice(1 - MOST_MOUNTS_LISTED), { client, path }];
+      this.log.info({ client, path: printable(path) }, 'mounted');
+    } catch (error) {
+      reply.uint32(statusOf(error));
+      this.log.warn({ client, port, path: printable(path), cause: (error as Error).message }, 'refused a mount');
+    }
+  }
+
+  /** Through the deepest export that holds the path and admits the client. */
+  private async resolve({ peer, credential }: Call, text: string): Promise<Buffer> {
+    const path = splitPath(text);
+    const holding = this.exports.filter((within) => within.path.every((name, depth) => name === path[depth]));
+    for (const within of holding.sort((a, b) => b.path.length - a.path.length)) {
+      const rule = ruleFor(within, peer);
+      if (!rule) continue;
+      await this.fs.admit({ ...credentialsUnder(rule, credential), root: within.path, isAbandoned: peer.isGone });
+      return this.handles.issue(within, await this.fs.directories.resolve(path));
+    }
+    throw new FsError('EACCES', 'no export admits this address, or a secure one does and the port is above 1023');
+  }
+
+  private unmount(client: string, path?: string): void {
+    this.mounts = this.mounts.filter((mount) => mount.client !== client || (path !== undefined && mount.path !== path));
+  }
+
+  private listExports(reply: XdrWriter): void {
+    reply.list(this.exports, (xdr, { path, rules }) =>
+      xdr.string(pathText(path)).list(rules, (_, { clients }) => xdr.string(clients)),
+    );
+  }
+}

@@ -1,0 +1,66 @@
+import type { Caller, Change } from '../fs/caller.js';
+import type { Filesystem } from '../fs/filesystem.js';
+import type { Inode } from '../meta/inode.js';
+import type { Ino } from '../meta/keys.js';
+import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
+import { writeAttributes, writeChange, writeOptionalAttributes } from './codec.js';
+
+/** One admitted call. Every procedure's arguments start with a handle, and `ino` is that handle's. */
+export interface Context {
+  readonly fs: Filesystem;
+  readonly caller: Caller;
+  readonly ino: Ino;
+  readonly readOnly: boolean;
+  /** The inode of a second handle, which must be of the same export. */
+  readonly open: (handle: Buffer) => Ino;
+  readonly issue: (ino: Ino) => Buffer;
+}
+
+/** The body of a reply, with writers for the structures that carry the filesystem's ID. */
+export class Body {
+  constructor(
+    readonly xdr: XdrWriter,
+    private readonly fsid: Buffer,
+  ) {}
+
+  attributes(inode: Inode): this {
+    writeAttributes(this.xdr, inode, this.fsid);
+    return this;
+  }
+
+  optionalAttributes(inode: Inode | undefined): this {
+    writeOptionalAttributes(this.xdr, inode, this.fsid);
+    return this;
+  }
+
+  change(change: Change): this {
+    writeChange(this.xdr, change, this.fsid);
+    return this;
+  }
+
+  optionalHandle(handle: Buffer | undefined): this {
+    this.xdr.optional(handle, (xdr, bytes) => xdr.opaque(bytes));
+    return this;
+  }
+}
+
+/** A reply. Nothing is written until the outcome is known. */
+export type Reply = { readonly status: number; readonly write: (body: Body) => unknown };
+
+export interface Procedure {
+  /**
+   * - `reads` is allowed on a read-only export.
+   * - `changes` may be repeated with no harm.
+   * - `changes-once` must give a retransmission its first answer.
+   */
+  readonly effect: 'reads' | 'changes' | 'changes-once';
+  /** Decodes the arguments after the first handle, calls `fs`, and returns the reply. */
+  readonly run: (context: Context, args: XdrReader) => Promise<Reply>;
+  /** The body of any failure, given the attributes of the first handle if they can be had. */
+  readonly failure: (body: Body, inode: Inode | undefined) => unknown;
+}
+
+export const ok = (write: Reply['write']): Reply => ({ status: 0, write });
+
+export const withAttributes: Procedure['failure'] = (body, inode) => body.optionalAttributes(inode);
+export const withChange: Procedure['failure'] = (body, inode) => body.change({ after: inode });

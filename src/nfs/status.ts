@@ -1,0 +1,49 @@
+import { FsError, type Errno } from '../meta/fs-error.js';
+import { DiskError } from '../storage/disk.js';
+
+/** nfsstat3. MOUNT's statuses have the same numbers. */
+export const Status = {
+  ok: 0,
+  io: 5,
+  noSpace: 28,
+  badHandle: 10_001,
+  tooSmall: 10_005,
+  badType: 10_007,
+} as const;
+
+const STATUS_OF: Record<Errno, number> = {
+  EPERM: 1,
+  ENOENT: 2,
+  ENODATA: 2,
+  EIO: Status.io,
+  EACCES: 13,
+  EEXIST: 17,
+  EXDEV: 18,
+  ENOTDIR: 20,
+  EISDIR: 21,
+  EINVAL: 22,
+  EFBIG: 27,
+  E2BIG: 27,
+  ENOSPC: Status.noSpace,
+  EROFS: 30,
+  EMLINK: 31,
+  ENAMETOOLONG: 63,
+  ENOTEMPTY: 66,
+  ESTALE: 70,
+  ECHANGED: 10_002,
+};
+
+/** A failure that only the protocol has a name for. */
+export class NfsError extends Error {
+  constructor(readonly status: number) {
+    super(`NFS status ${status}`);
+  }
+}
+
+/** Throws the error on if it is no answer to give a client. */
+export function statusOf(error: unknown): number {
+  if (error instanceof NfsError) return error.status;
+  if (error instanceof FsError) return STATUS_OF[error.errno];
+  if (error instanceof DiskError) return error.full ? Status.noSpace : Status.io;
+  throw error;
+}
