@@ -1,0 +1,46 @@
+import { readFileSync } from 'node:fs';
+import { Command, Option } from 'commander';
+import { Refusal } from '../runtime/refusal.js';
+
+/** An option that `ETCFS_` and its name in capitals also sets. */
+export function option<T>(
+  flags: string,
+  help: string,
+  parse?: (text: string, earlier: T) => T,
+  byDefault?: string,
+): Option {
+  const made = new Option(flags, help);
+  made.env(`ETCFS_${made.name().toUpperCase().replaceAll('-', '_')}`);
+  if (parse) made.argParser(parse);
+  if (byDefault !== undefined) made.default(parse ? parse(byDefault, undefined as T) : byDefault, byDefault);
+  return made;
+}
+
+/** Runs a command line. Whatever the operator must put right is one line on standard error, and status 1. */
+export async function runProgram(name: string, description: string, define: (program: Command) => void): Promise<void> {
+  const { version } = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8')) as {
+    version: string;
+  };
+  const complain = (message: string): void => {
+    process.stderr.write(
+      `${name}: ${message
+        .replace(/^error: /, '')
+        .replace(/\p{Cc}+/gu, ' ')
+        .trim()}\n`,
+    );
+  };
+  const program = new Command(name)
+    .description(description)
+    .version(version)
+    .configureOutput({ outputError: complain });
+  define(program);
+  try {
+    await program.parseAsync();
+  } catch (error) {
+    if (!(error instanceof Refusal)) throw error;
+    complain(error.message);
+    process.exitCode = 1;
+  }
+  // gRPC may keep a socket open for a while.
+  process.stdout.write('', () => process.stderr.write('', () => process.exit()));
+}

@@ -1,0 +1,69 @@
+import { InvalidArgumentError } from 'commander';
+import type { Address } from '../rpc/server.js';
+
+// Parsers for the values of options. Commander puts the option's name before their messages.
+
+const SIZE_UNITS = 'kmgtp';
+const DURATION_UNITS_MS: Record<string, number> = { ms: 1, s: 1000, m: 60_000 };
+const LONGEST_MS = 3_600_000;
+const LAST_PORT = 65_535;
+
+function invalid(expected: string): never {
+  throw new InvalidArgumentError(`Expected ${expected}.`);
+}
+
+/** Units are powers of 1024. */
+export function size(text: string): number {
+  const [, number, unit] = /^(\d+(?:\.\d+)?) ?(?:([kmgtp])i?)?b?$/i.exec(text.trim()) ?? [];
+  const bytes = Number(number) * 1024 ** (unit ? SIZE_UNITS.indexOf(unit.toLowerCase()) + 1 : 0);
+  return bytes >= 1 << 20 && bytes <= 2 ** 52
+    ? Math.floor(bytes)
+    : invalid('a size from 1M to 4P, such as 512M or 16G');
+}
+
+export function arenaSize(text: string): number {
+  const bytes = size(text);
+  return bytes % (1 << 20) === 0 ? bytes : invalid('a whole number of MiB');
+}
+
+export function durationMs(text: string): number {
+  const [, number, unit = ''] = /^(\d+(?:\.\d+)?) ?(ms|s|m)$/.exec(text.trim().toLowerCase()) ?? [];
+  const ms = text.trim() === '0' ? 0 : Number(number) * (DURATION_UNITS_MS[unit] ?? NaN);
+  return ms <= LONGEST_MS ? ms : invalid('a duration of up to 60m with its unit, such as 100ms or 10s');
+}
+
+export function leaseTtlMs(text: string): number {
+  const ms = durationMs(text);
+  return ms >= 2000 && ms % 1000 === 0 ? ms : invalid('whole seconds, and at least 2s');
+}
+
+export function address(text: string): Address {
+  const [, bracketed, plain, port] = /^(?:\[([^\]]+)\]|([^:\s]+)):(\d+)$/.exec(text.trim()) ?? [];
+  if (!port || Number(port) > LAST_PORT) invalid('HOST:PORT, such as 127.0.0.1:2049 or [::1]:2049');
+  return { host: (bracketed ?? plain)!, port: Number(port) };
+}
+
+export function endpoints(text: string): string[] {
+  const list = text.split(/[,\s]+/).filter(Boolean);
+  const expected = 'URLs with commas between, such as http://127.0.0.1:2379';
+  if (list.length === 0) invalid(expected);
+  return list.map((item) => {
+    const [, scheme = 'http', host] =
+      /^(?:(https?):\/\/)?((?:\[[^\]]+\]|[\w.-]+):\d+)\/?$/i.exec(item) ?? invalid(expected);
+    return `${scheme.toLowerCase()}://${host}`;
+  });
+}
+
+/** It is part of etcd keys, where a slash or colon would shift their fields. */
+export function nodeId(text: string): string {
+  return /^[\w.-]{1,64}$/.test(text) ? text : invalid('up to 64 letters, digits, dots, dashes and underscores');
+}
+
+export function countUpTo(most: number): (text: string) => number {
+  return (text) =>
+    /^\d+$/.test(text) && Number(text) >= 1 && Number(text) <= most
+      ? Number(text)
+      : invalid(`a number from 1 to ${most}`);
+}
+
+export const repeated = (text: string, earlier: string[] = []): string[] => [...earlier, text];

@@ -1,0 +1,38 @@
+import { EtcdClient, type EtcdAccess } from '../etcd/client.js';
+import { EtcdError, type Etcd } from '../etcd/etcd.js';
+import { readFormat, type Format } from '../meta/format.js';
+import { Refusal } from '../runtime/refusal.js';
+
+/** The first try of a member may run out of time while gRPC is still connecting. */
+const TRIES_PER_MEMBER = 3;
+
+/** Runs `use` with etcd and the format that it holds, if any. A wrong endpoint is refused, not waited for. */
+export async function withEtcd<T>(
+  access: EtcdAccess,
+  use: (etcd: Etcd, format: Format | undefined) => Promise<T>,
+): Promise<T> {
+  const etcd = new EtcdClient(access);
+  try {
+    return await use(etcd, await firstAnswer(etcd, access.endpoints.length * TRIES_PER_MEMBER));
+  } catch (error) {
+    throw error instanceof EtcdError
+      ? new Refusal(`cannot use etcd at ${access.endpoints.join(',')}: ${error.message}`)
+      : error;
+  } finally {
+    etcd.close();
+  }
+}
+
+async function firstAnswer(etcd: Etcd, tries: number): Promise<Format | undefined> {
+  try {
+    return await readFormat(etcd);
+  } catch (error) {
+    if (!(error instanceof EtcdError) || tries === 1) throw error;
+    return firstAnswer(etcd, tries - 1);
+  }
+}
+
+export function requireFormat(format: Format | undefined, { endpoints }: EtcdAccess): Format {
+  if (!format) throw new Refusal(`etcd at ${endpoints.join(',')} holds no filesystem; run "etcfs init" first`);
+  return format;
+}

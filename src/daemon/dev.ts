@@ -1,0 +1,114 @@
+import { once } from 'node:events';
+import { mkdir, stat } from 'node:fs/promises';
+import { createServer, type Server } from 'node:net';
+import { join } from 'node:path';
+import { formatAddress, type Address } from '../rpc/server.js';
+import { messageOf, Refusal } from '../runtime/refusal.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { deferred, ending } from '../runtime/waiting.js';
+import { Child } from './child.js';
+import { withEtcd } from './connect.js';
+import { startDevEtcd } from './dev-etcd.js';
+import { init } from './init.js';
+import { SERVING } from './node.js';
+
+export interface DevOptions {
+  readonly directory: string;
+  readonly nodes: number;
+  /** Of the first node. The others take the ports after it, or any if it is 0. */
+  readonly listen: Address;
+  readonly exports: readonly string[];
+  readonly sizeBytes: number;
+  readonly arenaBytes: number;
+  /** The script that is `etcfs`. */
+  readonly program: string;
+}
+
+export interface DevNode {
+  readonly id: string;
+  readonly child: Child;
+  readonly port: number;
+}
+
+/** Runs etcd and some nodes on a sparse file, all kept under one directory, until `stop` aborts. */
+export async function dev(
+  runtime: Runtime,
+  options: DevOptions,
+  stop: AbortSignal,
+  onReady: (etcdUrl: string, nodes: readonly DevNode[]) => void,
+): Promise<void> {
+  const { directory, sizeBytes, arenaBytes } = options;
+  const claim = await claimDirectory(directory);
+  const nodes: DevNode[] = [];
+  const etcd = await startDevEtcd(runtime, directory);
+  try {
+    const access = { endpoints: [etcd.url] };
+    const devicePath = join(directory, 'disk');
+    if (!(await withEtcd(access, (_, format) => Promise.resolve(format)))) {
+      await init(runtime, { access, devicePath, sizeBytes, arenaBytes, force: false });
+    }
+    while (nodes.length < options.nodes) nodes.push(await startNode(options, nodes.length, etcd.url, devicePath));
+    onReady(etcd.url, nodes);
+    const cause = await Promise.race([
+      ending(stop),
+      etcd.child.exited.then(() => `etcd exited: ${etcd.child.lastWords}`),
+      Promise.all(nodes.map(({ child }) => child.exited)).then(() => 'every node has exited'),
+    ]);
+    if (cause) throw new Refusal(cause);
+  } finally {
+    await Promise.all(nodes.map(({ child }) => child.stop()));
+    await etcd.child.stop();
+    claim.close();
+  }
+  // A node that was killed by hand has no status to hold against it.
+  if ((await Promise.all(nodes.map(({ child }) => child.exited))).some((status) => status > 0))
+    throw new Refusal('a node did not stop cleanly');
+}
+
+/** etcd would wait in silence for its data, so a second `dev` is told at once. An abstract socket dies with us. */
+async function claimDirectory(directory: string): Promise<Server> {
+  try {
+    await mkdir(directory, { recursive: true, mode: 0o700 });
+    const { dev: device, ino } = await stat(directory);
+    const claim = createServer().listen(`\0etcfs-dev-${device}-${ino}`).unref();
+    await once(claim, 'listening');
+    return claim;
+  } catch (error) {
+    const inUse = (error as NodeJS.ErrnoException).code === 'EADDRINUSE';
+    throw new Refusal(`cannot use ${directory}: ${inUse ? 'another "etcfs dev" is running there' : messageOf(error)}`);
+  }
+}
+
+async function startNode(
+  { listen, exports, program }: DevOptions,
+  index: number,
+  etcdUrl: string,
+  devicePath: string,
+): Promise<DevNode> {
+  const id = `dev${index + 1}`;
+  const address = formatAddress({ host: listen.host, port: listen.port && listen.port + index });
+  const args = [
+    program,
+    'serve',
+    '--etcd-endpoints',
+    etcdUrl,
+    '--block-device',
+    devicePath,
+    '--node-id',
+    id,
+    '--listen',
+    address,
+  ];
+  const ready = deferred<number>();
+  let serving = false;
+  const child = new Child(process.execPath, [...args, ...exports.flatMap((line) => ['--export', line])], (line) => {
+    const entry = line.startsWith('{') ? (JSON.parse(line) as { msg: string; address: string }) : undefined;
+    // A refusal to start is not passed on, since it becomes our own.
+    if (entry || serving) process.stderr.write(`${line}\n`);
+    if (entry?.msg !== SERVING) return;
+    serving = true;
+    ready.resolve(Number(entry.address.split(':').at(-1)));
+  });
+  void child.exited.then(() => ready.reject(new Refusal(child.lastWords.replace(/^etcfs: /, ''))));
+  return { id, child, port: await ready.promise };
+}

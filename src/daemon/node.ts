@@ -1,0 +1,74 @@
+import type { Export } from '../nfs/exports.js';
+import { Handles } from '../nfs/handles.js';
+import { MountProgram } from '../nfs/mount-program.js';
+import { NfsProgram } from '../nfs/nfs-program.js';
+import type { RpcServer } from '../rpc/server.js';
+import { Refusal } from '../runtime/refusal.js';
+import { Ended, lifetimeWithin, type Lifetime, type Runtime } from '../runtime/runtime.js';
+import { ending } from '../runtime/waiting.js';
+import { startRun, type NodeParts, type Run } from './run.js';
+
+/** A log line that says the node is ready. */
+export const SERVING = 'serving';
+
+export type Listener = Pick<RpcServer, 'serve' | 'drain' | 'hangUp'>;
+
+/** Serves one run after another. A run that loses its place in the cluster is dropped, and the node joins anew. */
+export class Node {
+  private readonly handles: Handles;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly parts: NodeParts,
+    private readonly listener: Listener,
+    private readonly exports: readonly Export[],
+  ) {
+    this.handles = new Handles(parts.format.secret, exports);
+  }
+
+  /** Returns once `stop` has aborted and the node has left cleanly. */
+  async serve(stop: AbortSignal): Promise<void> {
+    while (!stop.aborted) {
+      const lifetime = lifetimeWithin(this.runtime);
+      let run: Run | undefined;
+      try {
+        run = await this.start(lifetime, stop);
+        await this.serveRun(lifetime, run, stop);
+      } catch (error) {
+        this.runtime.signal.throwIfAborted();
+        if (!(error instanceof Ended)) throw error;
+        if (run && stop.aborted) throw new Refusal(`could not publish and leave: ${error.message}`);
+        if (!stop.aborted) this.runtime.log.warn({ cause: error.message }, 'fenced itself; joining again');
+      } finally {
+        lifetime.end('it stopped');
+        this.listener.hangUp();
+        // The next run takes this one's arenas back, so no write of this one may still be on its way.
+        await run?.fs.disk.drain();
+      }
+    }
+  }
+
+  /** Until it serves, a run has nothing to publish, so a stop just ends it. */
+  private async start(lifetime: Lifetime, stop: AbortSignal): Promise<Run> {
+    const giveUp = (): void => lifetime.end('it was stopped');
+    stop.addEventListener('abort', giveUp);
+    try {
+      return await startRun(lifetime, this.parts);
+    } finally {
+      stop.removeEventListener('abort', giveUp);
+    }
+  }
+
+  private async serveRun(lifetime: Lifetime, { fs, store, leave }: Run, stop: AbortSignal): Promise<void> {
+    const { handles, listener, parts } = this;
+    const { log } = this.runtime;
+    lifetime.signal.throwIfAborted();
+    listener.serve([new NfsProgram(log, fs, handles, parts.format), new MountProgram(log, fs, handles, this.exports)]);
+    log.info({ address: parts.address, generation: store.writer.generation }, SERVING);
+    await ending(stop, lifetime.signal);
+    lifetime.signal.throwIfAborted();
+    const left = listener.drain().then(leave);
+    await Promise.race([left, ending(lifetime.signal).then(() => lifetime.signal.throwIfAborted())]);
+    log.info('left the cluster');
+  }
+}

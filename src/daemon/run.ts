@@ -1,0 +1,69 @@
+import { Fencing, type Fencer } from '../cluster/fencing.js';
+import type { Host } from '../cluster/host.js';
+import { join } from '../cluster/join.js';
+import { Membership } from '../cluster/membership.js';
+import type { Etcd } from '../etcd/etcd.js';
+import { Filesystem } from '../fs/filesystem.js';
+import { BlockUsage } from '../meta/block-usage.js';
+import type { CacheLimits } from '../meta/cache/cache.js';
+import type { Format } from '../meta/format.js';
+import { History } from '../meta/history.js';
+import { Store } from '../meta/store.js';
+import { Timestamps } from '../meta/timestamp.js';
+import { inBackground, type Lifetime } from '../runtime/runtime.js';
+import type { Device } from '../storage/device.js';
+
+/** What a node keeps from one run to the next. */
+export interface NodeParts {
+  readonly etcd: Etcd;
+  readonly device: Device;
+  readonly format: Format;
+  readonly host: Host;
+  readonly fencer: Fencer;
+  readonly node: string;
+  readonly address: string;
+  readonly leaseTtlMs: number;
+  readonly timeQueueMs: number;
+  readonly etcdQuotaBytes: number;
+  readonly cacheLimits: CacheLimits;
+}
+
+export interface Run {
+  readonly store: Store;
+  readonly fs: Filesystem;
+  /** Publishes, gives everything up, and departs. No request may be under way. */
+  readonly leave: () => Promise<void>;
+}
+
+/** Joins the cluster and builds all the state of one run, which is dropped whole when `lifetime` ends. */
+export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Run> {
+  const { etcd, device, format, host, timeQueueMs } = parts;
+  const session = await join(lifetime, etcd, { ...parts, clusterName: format.uuid });
+  const membership = new Membership(lifetime, etcd, session);
+  const store = new Store(
+    lifetime,
+    etcd,
+    format,
+    session,
+    new Timestamps(lifetime.clock, session.timeSlot),
+    parts.cacheLimits,
+  );
+  // Only after the join, which stops an earlier run from publishing into blocks that look free.
+  const usage = new BlockUsage(lifetime, etcd, format);
+  await Promise.all([store.cache.start(), usage.start()]);
+  membership.watch(store);
+
+  const history = new History(lifetime, etcd, parts.etcdQuotaBytes, () => store.cache.revision);
+  const fs = new Filesystem(lifetime, { session, store, usage, history, device, timeQueueMs });
+  await Promise.all([fs.space.takeBack(host), history.check()]);
+  inBackground(history.keep());
+  inBackground(fs.space.tend(host));
+  inBackground(fs.orphans.tend());
+  inBackground(new Fencing(lifetime, store, session, parts.fencer).tend());
+
+  const leave = async (): Promise<void> => {
+    await fs.surrender();
+    await membership.leave(store);
+  };
+  return { store, fs, leave };
+}
