@@ -1,7 +1,7 @@
 import { readFileSync } from 'node:fs';
 import { createSecureContext } from 'node:tls';
 import type { Command } from 'commander';
-import type { EtcdAccess } from '../etcd/client.js';
+import type { EtcdAccess } from '../etcd/member.js';
 import { messageOf, Refusal } from '../runtime/refusal.js';
 import { option } from './program.js';
 import { endpoints } from './values.js';

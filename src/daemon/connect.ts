@@ -1,4 +1,5 @@
-import { EtcdClient, type EtcdAccess } from '../etcd/client.js';
+import { EtcdClient } from '../etcd/client.js';
+import type { EtcdAccess } from '../etcd/member.js';
 import { EtcdError, type Etcd } from '../etcd/etcd.js';
 import { readFormat, type Format } from '../meta/format.js';
 import { Refusal } from '../runtime/refusal.js';

@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { stat } from 'node:fs/promises';
 import { dirname, resolve } from 'node:path';
-import type { EtcdAccess } from '../etcd/client.js';
+import type { EtcdAccess } from '../etcd/member.js';
 import type { Etcd, Write } from '../etcd/etcd.js';
 import { absent, nothingUnder, put, remove, txn, unchanged } from '../etcd/requests.js';
 import { FORMAT_VERSION, SECRET_BYTES, type Format } from '../meta/format.js';

@@ -1,6 +1,6 @@
 import type { Fencer } from '../cluster/fencing.js';
 import { linuxHost } from '../cluster/host.js';
-import type { EtcdAccess } from '../etcd/client.js';
+import type { EtcdAccess } from '../etcd/member.js';
 import { CACHE_LIMITS } from '../meta/cache/cache.js';
 import type { Format } from '../meta/format.js';
 import type { Export } from '../nfs/exports.js';

@@ -1,8 +1,7 @@
 /** Bytes, one to a character (latin1), so that keys compare and sort as etcd does. */
 export type Key = string;
 export type Revision = number & { readonly brand: 'Revision' };
-/** Decimal: a lease ID does not fit a `number`. */
-export type LeaseId = string & { readonly brand: 'LeaseId' };
+export type LeaseId = bigint & { readonly brand: 'LeaseId' };
 
 /** What a comparison sees as the revision of a missing key. */
 export const ABSENT = 0 as Revision;

@@ -1,92 +1,202 @@
+import { ABSENT } from './etcd.js';
 import type {
-  ICompare,
-  IEvent,
-  IKeyValue,
-  IRangeRequest,
-  IRequestOp,
-  IResponseOp,
-  ITxnRequest,
-  ITxnResponse,
-} from 'etcd3';
-import type { Check, Get, Key, KeyValue, LeaseId, Operation, Revision, Txn, TxnResult, WatchEvent } from './etcd.js';
+  Check,
+  Get,
+  KeyValue,
+  LeaseId,
+  Operation,
+  Page,
+  Revision,
+  Txn,
+  TxnResult,
+  WatchEvent,
+  WatchRequest,
+} from './etcd.js';
+import { ProtoReader, ProtoWriter } from './protobuf.js';
 
-// Between our requests and etcd3's messages, in which keys are buffers and 64-bit numbers are strings.
+// The calls that a node makes all the time, straight between our types and the fields of etcd's rpc.proto and
+// kv.proto. etcd3's generic codec would build each message three times over.
 
-export function keyBytes(key: Key): Buffer;
-export function keyBytes(key: Key | undefined): Buffer | undefined;
-export function keyBytes(key: Key | undefined): Buffer | undefined {
-  return key === undefined ? undefined : Buffer.from(key, 'latin1');
+const Result = { equal: 0, less: 2, notEqual: 3 } as const;
+const Target = { created: 1, modified: 2, value: 3 } as const;
+/** The fields of a RequestOp, and of a ResponseOp. */
+const OPERATION_FIELD = { get: 1, put: 2, delete: 3, txn: 4 } as const;
+const NO_VALUE = Buffer.alloc(0);
+const NOTHING_FOUND = { found: [], succeeded: true } as const;
+
+export interface Method<Request, Response> {
+  readonly path: string;
+  readonly encode: (request: Request) => Buffer;
+  readonly decode: (response: Buffer) => Response;
 }
 
-export const toRevision = (decimal: string): Revision => Number(decimal) as Revision;
-
-export function rangeRequest({ key, end, limit, revision }: Get): IRangeRequest {
-  return { key: keyBytes(key), range_end: keyBytes(end), limit, revision };
+export interface WatchResponse {
+  events: WatchEvent[];
+  isCompacted: boolean;
+  /** Why etcd has ended the watch, if it has. */
+  cancelled: string | undefined;
 }
 
-function compare(check: Check): ICompare {
-  const key = keyBytes(check.key);
-  const range_end = keyBytes(check.end);
-  switch (check.is) {
-    case 'absent':
-      return { key, range_end, target: 'Create', result: 'Equal', create_revision: 0 };
-    case 'present':
-      return { key, range_end, target: 'Create', result: 'NotEqual', create_revision: 0 };
-    case 'at':
-      return { key, range_end, target: 'Mod', result: 'Equal', mod_revision: check.revision };
-    case 'equal':
-      return { key, range_end, target: 'Value', result: 'Equal', value: check.value };
-    case 'below':
-      return { key, range_end, target: 'Value', result: 'Less', value: check.value };
-  }
-}
-
-function requestOp(operation: Operation): IRequestOp {
-  switch (operation.op) {
-    case 'get':
-      return { request_range: rangeRequest(operation) };
-    case 'put':
-      return { request_put: { key: keyBytes(operation.key), value: operation.value, lease: operation.lease } };
-    case 'delete':
-      return { request_delete_range: { key: keyBytes(operation.key), range_end: keyBytes(operation.end) } };
-    case 'txn':
-      return { request_txn: txnRequest(operation) };
-  }
-}
-
-export function txnRequest({ checks, success, failure }: Txn): ITxnRequest {
-  return { compare: checks.map(compare), success: success.map(requestOp), failure: failure.map(requestOp) };
-}
-
-export function keyValue(kv: IKeyValue): KeyValue {
+function method<Request, Response>(
+  name: string,
+  write: (to: ProtoWriter, request: Request) => void,
+  read: (from: ProtoReader) => Response,
+): Method<Request, Response> {
   return {
-    key: kv.key.toString('latin1'),
-    value: kv.value,
-    revision: toRevision(kv.mod_revision),
-    created: toRevision(kv.create_revision),
-    version: Number(kv.version),
-    lease: kv.lease === '0' ? undefined : (kv.lease as LeaseId),
+    path: `/etcdserverpb.${name}`,
+    encode(request) {
+      const writer = new ProtoWriter();
+      write(writer, request);
+      return writer.finish();
+    },
+    decode: (response) => read(new ProtoReader(response)),
   };
 }
 
-/** etcd3 types every member of a protobuf `oneof`, and every nested message, as present. */
-type Sparse<T> = { [Field in keyof T]?: T[Field] | null };
+export const RANGE: Method<Get, Page> = method('KV/Range', writeOperation, readPage);
+export const TXN: Method<Txn, TxnResult> = method('KV/Txn', writeOperation, readTxnResult);
+export const WATCH = method('Watch/Watch', writeWatchRequest, readWatchResponse);
+export const KEEP_ALIVE = method('Lease/LeaseKeepAlive', (to, lease: LeaseId) => to.integer(1, lease), readRenewal);
 
-export function txnResult({ header, succeeded, responses }: ITxnResponse): TxnResult {
-  const results = responses.map((response: Sparse<IResponseOp>) => ({
-    found: response.response_range?.kvs.map(keyValue) ?? [],
-    succeeded: response.response_txn?.succeeded ?? true,
-  }));
-  return { revision: toRevision(header.revision), succeeded, results };
+function writeCheck(to: ProtoWriter, check: Check): void {
+  const { mark } = to;
+  to.bytes(64, check.end);
+  if ('value' in check) to.bytes(7, check.value);
+  else if (check.is === 'at') to.integer(6, check.revision);
+  else to.integer(5, ABSENT);
+  to.bytes(3, check.key);
+  to.integer(2, 'value' in check ? Target.value : check.is === 'at' ? Target.modified : Target.created);
+  to.integer(1, check.is === 'below' ? Result.less : check.is === 'present' ? Result.notEqual : Result.equal);
+  to.nest(1, mark);
 }
 
-export function watchEvent(event: IEvent): WatchEvent {
-  const kv = keyValue(event.kv);
-  const { prev_kv: previous }: Sparse<IEvent> = event;
-  return {
-    key: kv.key,
-    revision: kv.revision,
-    current: event.type === 'Put' ? kv : undefined,
-    previous: previous ? keyValue(previous) : undefined,
+function writeOperation(to: ProtoWriter, operation: Operation): void {
+  if (operation.op === 'txn') {
+    writeBranch(to, 3, operation.failure);
+    writeBranch(to, 2, operation.success);
+    for (const check of operation.checks) writeCheck(to, check);
+    return;
+  }
+  if (operation.op === 'get') {
+    to.integer(4, operation.revision);
+    to.integer(3, operation.limit);
+  }
+  if (operation.op === 'put') to.integer(3, operation.lease);
+  to.bytes(2, operation.op === 'put' ? operation.value : operation.end);
+  to.bytes(1, operation.key);
+}
+
+function writeBranch(to: ProtoWriter, field: number, operations: readonly Operation[]): void {
+  for (let index = operations.length - 1; index >= 0; index--) {
+    const operation = operations[index]!;
+    const { mark } = to;
+    writeOperation(to, operation);
+    to.nest(OPERATION_FIELD[operation.op], mark);
+    to.nest(field, mark);
+  }
+}
+
+function writeWatchRequest(to: ProtoWriter, { key, end, from, withPrevious }: WatchRequest): void {
+  const { mark } = to;
+  to.integer(6, Number(withPrevious));
+  to.integer(3, from);
+  to.bytes(2, end);
+  to.bytes(1, key);
+  to.nest(1, mark);
+}
+
+function readHeaderRevision(from: ProtoReader): Revision {
+  let revision = ABSENT;
+  for (let field; (field = from.next());) {
+    if (field === 3) revision = from.integer() as Revision;
+    else from.skip();
+  }
+  return revision;
+}
+
+function readKeyValue(from: ProtoReader): KeyValue {
+  const kv = {
+    key: '',
+    value: NO_VALUE as Buffer,
+    revision: ABSENT,
+    created: ABSENT,
+    version: 0,
+    lease: undefined as LeaseId | undefined,
   };
+  for (let field; (field = from.next());) {
+    if (field === 1) kv.key = from.latin1();
+    else if (field === 2) kv.created = from.integer() as Revision;
+    else if (field === 3) kv.revision = from.integer() as Revision;
+    else if (field === 4) kv.version = from.integer();
+    else if (field === 5) kv.value = from.bytes();
+    else if (field === 6) kv.lease = from.bigInteger() as LeaseId;
+    else from.skip();
+  }
+  return kv;
+}
+
+function readPage(from: ProtoReader): Page {
+  const page = { revision: ABSENT, found: [] as KeyValue[], more: false };
+  for (let field; (field = from.next());) {
+    if (field === 1) page.revision = from.nested(readHeaderRevision);
+    else if (field === 2) page.found.push(from.nested(readKeyValue));
+    else if (field === 3) page.more = from.integer() !== 0;
+    else from.skip();
+  }
+  return page;
+}
+
+function readTxnResult(from: ProtoReader): TxnResult {
+  const result = { revision: ABSENT, succeeded: false, results: [] as TxnResult['results'][number][] };
+  for (let field; (field = from.next());) {
+    if (field === 1) result.revision = from.nested(readHeaderRevision);
+    else if (field === 2) result.succeeded = from.integer() !== 0;
+    else if (field === 3) result.results.push(from.nested(readOperationResult));
+    else from.skip();
+  }
+  return result;
+}
+
+function readOperationResult(from: ProtoReader): TxnResult['results'][number] {
+  let result: TxnResult['results'][number] = NOTHING_FOUND;
+  for (let field; (field = from.next());) {
+    if (field === OPERATION_FIELD.get) result = { found: from.nested(readPage).found, succeeded: true };
+    else if (field === OPERATION_FIELD.txn) result = { found: [], succeeded: from.nested(readTxnResult).succeeded };
+    else from.skip();
+  }
+  return result;
+}
+
+function readEvent(from: ProtoReader): WatchEvent {
+  let isDelete = false;
+  let kv: KeyValue | undefined;
+  let previous: KeyValue | undefined;
+  for (let field; (field = from.next());) {
+    if (field === 1) isDelete = from.integer() !== 0;
+    else if (field === 2) kv = from.nested(readKeyValue);
+    else if (field === 3) previous = from.nested(readKeyValue);
+    else from.skip();
+  }
+  return { key: kv!.key, revision: kv!.revision, current: isDelete ? undefined : kv, previous };
+}
+
+function readWatchResponse(from: ProtoReader): WatchResponse {
+  const response: WatchResponse = { events: [], isCompacted: false, cancelled: undefined };
+  for (let field; (field = from.next());) {
+    if (field === 4) response.cancelled = from.integer() === 0 ? undefined : '';
+    else if (field === 5) response.isCompacted = from.integer() !== 0;
+    else if (field === 6) response.cancelled = from.latin1();
+    else if (field === 11) response.events.push(from.nested(readEvent));
+    else from.skip();
+  }
+  return response;
+}
+
+function readRenewal(from: ProtoReader): { isAlive: boolean } {
+  let ttl = 0n;
+  for (let field; (field = from.next());) {
+    if (field === 3) ttl = from.bigInteger();
+    else from.skip();
+  }
+  return { isAlive: ttl > 0n };
 }

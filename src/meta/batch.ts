@@ -17,21 +17,30 @@ const FRAMING_BYTES = 32;
 export const MAX_PLAN_CHECKS = NESTED_OPERATIONS;
 export const MAX_PLAN_WRITES = NESTED_OPERATIONS * NESTED_OPERATIONS;
 
+interface Footprint {
+  /** Undefined for a range. */
+  readonly key: Key | undefined;
+  readonly group: Key;
+}
+
+const footprintOf = ({ key, end }: KeyRange): Footprint => ({
+  key: end === undefined ? key : undefined,
+  group: keys.groupOf(key),
+});
+
 /** Keys and ranges, coarse enough to test quickly: a range stands for its whole group. */
 class KeySet {
   private readonly keys = new Set<Key>();
-  private readonly groupsOfKeys = new Set<Key>();
-  private readonly wholeGroups = new Set<Key>();
+  /** True if all of the group is in the set. */
+  private readonly groups = new Map<Key, boolean>();
 
-  add({ key, end }: KeyRange): void {
-    if (end === undefined) this.keys.add(key);
-    else this.wholeGroups.add(keys.groupOf(key));
-    this.groupsOfKeys.add(keys.groupOf(key));
+  add({ key, group }: Footprint): void {
+    if (key !== undefined) this.keys.add(key);
+    if (group !== '' && (key === undefined || !this.groups.has(group))) this.groups.set(group, key === undefined);
   }
 
-  meets({ key, end }: KeyRange): boolean {
-    if (end !== undefined) return this.groupsOfKeys.has(keys.groupOf(key));
-    return this.keys.has(key) || this.wholeGroups.has(keys.groupOf(key));
+  meets({ key, group }: Footprint): boolean {
+    return key === undefined ? this.groups.has(group) : this.keys.has(key) || this.groups.get(group) === true;
   }
 }
 
@@ -53,9 +62,11 @@ export class Batch {
 
   /** Takes the plan if it fits. An empty batch takes any. */
   admit(plan: Plan): boolean {
-    const { checks, writes, touches = [] } = plan;
+    const { touches = [] } = plan;
+    const writes = plan.writes.map(footprintOf);
+    const compares = plan.checks.map(footprintOf);
     // A touch compares its directory's inode, and whatever else writes a `dirtime:` key writes that inode too.
-    const compares = [...checks, ...touches.map((directory): KeyRange => ({ key: keys.inode(directory) }))];
+    for (const directory of touches) compares.push(footprintOf({ key: keys.inode(directory) }));
     const bytes = sizeOf(plan);
     if (this.plans.length > 0) {
       if (1 + touches.filter((directory) => !this.touched.has(directory)).length > this.room) return false;
