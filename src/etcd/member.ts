@@ -12,7 +12,7 @@ export interface EtcdAccess {
 
 type Policy = NonNullable<NonNullable<IOptions['faultHandling']>['global']>;
 type Connection = Parameters<Parameters<ConnectionPool['withConnection']>[1]>[0];
-type Stream = ReturnType<Connection['client']['makeBidiStreamRequest']>;
+type Stream = NodeJS.EventEmitter & { write(request: unknown): void; end(request: unknown): void; cancel(): void };
 
 /** etcd3's own policies resend, so a transaction that committed could come back as one that failed. */
 const SEND_ONCE = { execute: async (call: () => Promise<unknown>) => call() } as unknown as Policy;

@@ -1,0 +1,103 @@
+import assert from 'node:assert/strict';
+import { ok } from '../support/nfs.js';
+
+/** Four to a block, so that writers share blocks. */
+export const CELL = 1024;
+
+/**
+ * A file of cells, each with one writer who numbers its versions. Every cell names its file, place and version, so
+ * any read can be judged against the promises.
+ */
+export class CellFile {
+  /** By cell: the last version sent, the last known durable, and the writes acknowledged since that one. */
+  #cells = [];
+
+  constructor(sim, handle, ino) {
+    Object.assign(this, { sim, handle, ino });
+  }
+
+  #cell(index) {
+    return (this.#cells[index] ??= { sent: 0, durable: 0, unstable: [] });
+  }
+
+  /** Returns the write, which `commit` needs if it was unstable. Undefined if there was no space. */
+  async write(nfs, first, count, stable) {
+    const cells = Array.from({ length: count }, (_, index) => this.#cell(first + index));
+    const versions = cells.map((cell) => ++cell.sent);
+    const data = Buffer.concat(versions.map((version, index) => this.#encode(first + index, version)));
+    const reply = await nfs.write(this.handle, first * CELL, data, { stable });
+    if (reply.status === 'NOSPC' && this.sim.mayBeFull) return undefined;
+    const write = { first, count, versions, verifier: (await ok(reply)).verifier, seenLost: false };
+    assert(reply.wcc.before && reply.wcc.after.size >= (first + count) * CELL, 'a WRITE has attributes on both sides');
+    if (stable) this.#settle(write);
+    else cells.forEach((cell, index) => cell.unstable.push({ version: versions[index], write }));
+    return write;
+  }
+
+  /** Commits, and as a client must, writes again whatever has another verifier. */
+  async commit(nfs, writes) {
+    const { verifier } = await ok(nfs.commit(this.handle));
+    for (const write of writes.filter((write) => write.verifier === verifier)) {
+      assert(
+        !write.seenLost,
+        `promises 2 and 3: a read missed an acknowledged write to inode ${this.ino}, and its verifier stands`,
+      );
+      this.#settle(write);
+    }
+    for (const { first, count } of writes.filter((write) => write.verifier !== verifier)) {
+      this.sim.count('unstable writes resent');
+      await this.write(nfs, first, count, true);
+    }
+  }
+
+  /** Reads, and checks each cell. With `loosely`, the file may be cut or removed meanwhile. */
+  async read(nfs, first, count, { loosely = false } = {}) {
+    const known = Array.from({ length: count }, (_, index) => {
+      const { durable, unstable } = this.#cell(first + index);
+      return { durable, unstable: [...unstable] };
+    });
+    const reply = await nfs.read(this.handle, first * CELL, count * CELL);
+    if (loosely && reply.status === 'STALE') return;
+    const { data } = await ok(reply);
+    known.forEach(({ durable, unstable }, index) => {
+      const bytes = Buffer.concat([data.subarray(index * CELL, (index + 1) * CELL)], CELL);
+      const version = bytes.readUInt32BE(8);
+      const where = `inode ${this.ino}, cell ${first + index}`;
+      assert(
+        bytes.equals(this.#encode(first + index, version)) && version <= this.#cell(first + index).sent,
+        `promise 4: foreign bytes in ${where}`,
+      );
+      if (loosely) return;
+      assert(
+        version >= durable,
+        `promises 1 and 2: ${where} is at version ${version}, after ${durable} was made durable`,
+      );
+      assert(
+        version === 0 || version > (this.#cell(first + index).cutAt ?? 0),
+        `${where} came back after a truncation`,
+      );
+      for (const acknowledged of unstable) acknowledged.write.seenLost ||= version < acknowledged.version;
+    });
+  }
+
+  /** For a file with one writer, and no unstable writes. */
+  async truncate(nfs, cells) {
+    await ok(nfs.setattr(this.handle, { size: cells * CELL }));
+    for (const cell of this.#cells.slice(cells)) if (cell) Object.assign(cell, { durable: 0, cutAt: cell.sent });
+  }
+
+  #settle({ first, versions }) {
+    versions.forEach((version, index) => {
+      const cell = this.#cell(first + index);
+      cell.durable = Math.max(cell.durable, version);
+      cell.unstable = cell.unstable.filter((acknowledged) => acknowledged.version > cell.durable);
+    });
+  }
+
+  /** Version 0 is a hole. */
+  #encode(index, version) {
+    const stamp = Buffer.alloc(16);
+    if (version > 0) [this.ino, index, version, 0xce11].forEach((word, at) => stamp.writeUInt32BE(word, 4 * at));
+    return Buffer.alloc(CELL, stamp);
+  }
+}

@@ -1,0 +1,108 @@
+const BLOCK = 4096;
+const ZEROS = Buffer.alloc(BLOCK);
+
+/** A shared disk with a volatile cache. A transfer takes effect some time after it is asked for. */
+export class FakeDevice {
+  #durable = new Map();
+  /** Block number to `{ data, writer }`. */
+  #unflushed = new Map();
+  #inFlight = new Set();
+
+  /** `beforeWrite` sees each block as it lands. */
+  constructor(sim, sizeBytes, beforeWrite) {
+    Object.assign(this, { sim, sizeBytes, beforeWrite });
+  }
+
+  isDurable(block) {
+    return this.#durable.has(block) && !this.#unflushed.has(block);
+  }
+
+  hasWritesOf(actor) {
+    return [...this.#inFlight].some(({ writer }) => writer === actor);
+  }
+
+  /** As when its machine loses power: what it had sent does not arrive. */
+  cutOff(actor) {
+    for (const write of this.#inFlight) if (write.writer === actor) this.#inFlight.delete(write);
+  }
+
+  /** Each unflushed block, of one writer or of all, is kept or lost on its own. */
+  loseUnflushed(actor) {
+    for (const [block, { data, writer }] of this.#unflushed) {
+      if (actor && writer !== actor) continue;
+      this.#unflushed.delete(block);
+      if (this.sim.random.chance(0.3)) this.#durable.set(block, data);
+      else this.sim.count('unflushed blocks lost');
+    }
+  }
+
+  /** The `Device` interface for one process. */
+  attach(actor) {
+    return {
+      sizeBytes: this.sizeBytes,
+      read: (offset, target) => this.#transfer(actor, 'delayed reads', () => this.#read(offset, target)),
+      write: (offset, data) => {
+        const write = { writer: actor, offset, data: Buffer.from(data) };
+        this.#inFlight.add(write);
+        return this.#transfer(
+          actor,
+          'delayed writes',
+          () => this.#inFlight.has(write) && this.#write(write),
+          () => this.#inFlight.delete(write),
+        );
+      },
+      flush: () => {
+        const covered = [...this.#unflushed];
+        return this.#transfer(actor, 'delayed flushes', () => this.#flush(actor, covered));
+      },
+      close: async () => {},
+    };
+  }
+
+  #transfer(actor, delayed, effect, done = () => {}) {
+    const { scheduler, random } = this.sim;
+    const delayMs = this.sim.fault(delayed, 0.04) ? 8000 * random.fraction() ** 4 : random.between(0.1, 2);
+    return new Promise((resolve, reject) => {
+      scheduler.after(delayMs, () => {
+        const failed =
+          (delayed !== 'delayed flushes' && this.sim.fault('device errors', 0.005)) || effect() === 'failed';
+        done();
+        scheduler.after(
+          random.between(0, 0.5),
+          () => (failed ? reject(Object.assign(new Error('EIO'), { code: 'EIO' })) : resolve()),
+          actor,
+        );
+      });
+    });
+  }
+
+  #read(offset, target) {
+    for (let done = 0; done < target.length;) {
+      const block = Math.floor((offset + done) / BLOCK);
+      const data = this.#unflushed.get(block)?.data ?? this.#durable.get(block) ?? ZEROS;
+      done += data.copy(target, done, (offset + done) % BLOCK);
+    }
+  }
+
+  #write({ writer, offset, data }) {
+    for (let at = 0; at < data.length; at += BLOCK) {
+      this.beforeWrite((offset + at) / BLOCK);
+      this.#unflushed.set((offset + at) / BLOCK, {
+        data: Buffer.concat([data.subarray(at, at + BLOCK)], BLOCK),
+        writer,
+      });
+    }
+  }
+
+  #flush(actor, covered) {
+    if (this.sim.fault('failed flushes', 0.02)) {
+      this.loseUnflushed(actor);
+      return 'failed';
+    }
+    for (const [block, entry] of covered) {
+      if (this.#unflushed.get(block) !== entry) continue;
+      this.#durable.set(block, entry.data);
+      this.#unflushed.delete(block);
+    }
+  }
+}

@@ -1,0 +1,148 @@
+import { NO_FENCE } from '#etcfs/cluster/fencing.js';
+import { Node } from '#etcfs/daemon/node.js';
+import { parseExports } from '#etcfs/nfs/exports.js';
+import { answer } from '#etcfs/rpc/message.js';
+import { Ended } from '#etcfs/runtime/runtime.js';
+import { linkTo } from './etcd-link.js';
+import { Actor } from './scheduler.js';
+
+const EXPORTS = parseExports(['/ *(rw,no_root_squash,insecure)']);
+const COUNTED_LOGS = [
+  ['broke the lock', 'broken locks'],
+  ['fenced a node', 'fences'],
+  ['fenced itself', 'self-fences'],
+  ['etcd was compacted', 'cache reloads'],
+];
+
+/** The listening socket of one process, as `Node` drives it. */
+class Listener {
+  connections = new Set();
+  #programs;
+  #calls = new Set();
+
+  constructor(sim) {
+    this.sim = sim;
+  }
+
+  serve(programs) {
+    this.#programs = programs;
+    for (const connection of this.connections) this.pump(connection);
+  }
+
+  async drain() {
+    this.#programs = undefined;
+    await Promise.all(this.#calls);
+  }
+
+  hangUp() {
+    this.#programs = undefined;
+    for (const connection of this.connections) connection.close();
+  }
+
+  pump(connection) {
+    while (this.#programs && !connection.isClosed && connection.inbox.length > 0) {
+      const call = answer(this.#programs, connection.peer, connection.inbox.shift())
+        .then((reply) => connection.reply(Buffer.concat(reply.parts()).subarray(4)))
+        .catch((error) => (error instanceof Ended ? connection.close() : this.sim.fail(error)))
+        .finally(() => this.#calls.delete(call));
+      this.#calls.add(call);
+    }
+  }
+}
+
+/** One host, and the process of its node, which is the product's own from `Node` down. */
+export class Machine {
+  /** Undefined while it is down. */
+  process;
+  isCutFromEtcd = false;
+  #processes = [];
+
+  constructor(sim, name) {
+    Object.assign(this, { sim, name, skewMs: sim.random.between(-300, 300) });
+  }
+
+  start() {
+    if (this.process) return;
+    const { sim, name } = this;
+    const process = { actor: new Actor(), listener: new Listener(sim), stop: new AbortController() };
+    const pid = this.#processes.push(process);
+    const timers = {
+      here: (ms, call) => sim.scheduler.after(ms, call, process.actor),
+      there: (ms, call) => sim.scheduler.after(ms, call),
+    };
+    const parts = {
+      ...sim.settings,
+      node: name,
+      address: name,
+      etcd: linkTo(sim.etcd, timers, this.#line()),
+      device: sim.device.attach(process.actor),
+      host: {
+        process: { pid },
+        fateOf: async (other) => (other.pid === pid || this.#isGone(other.pid) ? 'ended' : 'running'),
+      },
+      fencer: sim.usesAgent ? { cutOff: ({ node }) => this.#runAgent(node, process.actor) } : NO_FENCE,
+    };
+    this.process = process;
+    const exit = () => {
+      if (this.process !== process) return;
+      this.crash();
+      sim.scheduler.after(sim.random.between(0, 2000), () => this.start());
+    };
+    const refused = (error) => (/in use|could not publish/.test(error.message) ? exit() : sim.fail(error));
+    new Node(this.runtime(process.actor), parts, process.listener, EXPORTS)
+      .serve(process.stop.signal)
+      .then(exit, refused);
+  }
+
+  /** Its writes that are on their way still reach the device, unless the machine lost power. */
+  crash({ powerOff = false } = {}) {
+    if (this.process) this.process.actor.dead = true;
+    if (powerOff) for (const { actor } of this.#processes) this.sim.device.cutOff(actor);
+    else this.process?.listener.hangUp();
+    this.process = undefined;
+  }
+
+  runtime(actor) {
+    const { sim } = this;
+    const write = (fields, message = fields) => {
+      sim.trace(this.name, message, fields);
+      for (const [start, counter] of COUNTED_LOGS) if (message.startsWith(start)) sim.count(counter);
+      if (message === 'I/O error' || message.startsWith('could not'))
+        sim.fail(new Error(`${message}: ${fields.cause}`));
+    };
+    const log = { info: write, warn: write, error: write, child: () => log };
+    const clock = {
+      wallMs: () => 1.7e12 + Math.floor(sim.scheduler.nowMs + this.skewMs),
+      monotonicMs: () => sim.scheduler.nowMs,
+      after: (delayMs, callback) => sim.scheduler.after(Math.max(1, delayMs), callback, actor),
+      soon: (callback) => sim.scheduler.after(0, callback, actor),
+    };
+    return { clock, log, random: sim.random, signal: new AbortController().signal };
+  }
+
+  #line() {
+    const { sim } = this;
+    return {
+      delayMs: () => sim.random.between(0.1, sim.fault('slow messages', 0.01) ? 100 : 1.5),
+      isCut: () => this.isCutFromEtcd || sim.isEtcdDown,
+      mishap: () => ['lost request', 'lost reply', 'late request'].find((mishap) => sim.fault(mishap, 0.001)),
+    };
+  }
+
+  #isGone(pid) {
+    const { actor } = this.#processes[pid - 1];
+    return actor.dead && !this.sim.device.hasWritesOf(actor);
+  }
+
+  /** A power switch: it ends whichever process the target has by then. */
+  async #runAgent(name, actor) {
+    const { scheduler, random, machines } = this.sim;
+    await scheduler.sleep(random.between(10, 1500), actor);
+    if (this.sim.fault('failed fence agents', 0.2)) throw new Error('the switch did not answer');
+    const target = machines.find((machine) => machine.name === name);
+    target.crash({ powerOff: true });
+    scheduler.after(random.between(100, 4000), () => target.start());
+    await scheduler.sleep(random.between(1, 200), actor);
+    return true;
+  }
+}

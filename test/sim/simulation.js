@@ -1,0 +1,198 @@
+import assert from 'node:assert/strict';
+import { createHash } from 'node:crypto';
+import { makeFilesystem } from '#etcfs/daemon/init.js';
+import { CACHE_LIMITS } from '#etcfs/meta/cache/cache.js';
+import { blocksIn, checkStore, parseExtent } from '../support/invariants.js';
+import { handleOf, Nfs, ok } from '../support/nfs.js';
+import { seeded } from '../support/seeded.js';
+import { CLEAR_LINE, linkTo } from './etcd-link.js';
+import { FakeDevice } from './fake-device.js';
+import { FakeEtcd } from './fake-etcd.js';
+import { Machine } from './machine.js';
+import { RoamingMount } from './roaming-mount.js';
+import { Scheduler } from './scheduler.js';
+import { Client, makeCommons, removeTree } from './workload.js';
+
+const BLOCK = 4096;
+const STORM_MS = 15_000;
+const CONVERGE_WITHIN_MS = 300_000;
+const CHECK_EVERY_REVISIONS = 16;
+const TINY_CACHE = { keys: 12, indexed: 24, indexedNames: 4 };
+
+/** A run of many seeds must have seen each of these. */
+// prettier-ignore
+export const COUNTERS = [
+  'crashes', 'power losses', 'clean stops', 'pauses', 'partitions', 'etcd outages', 'compactions', 'lost request',
+  'lost reply', 'late request', 'slow messages', 'lost NFS replies', 'delayed reads', 'delayed writes', 'delayed flushes',
+  'device errors', 'failed flushes', 'unflushed blocks lost', 'failed fence agents', 'fences', 'self-fences',
+  'broken locks', 'reused arenas', 'requests for space', 'cache reloads', 'retransmissions', 'unstable writes resent',
+];
+
+/** One seed: it picks a cluster and its faults, lets them rage, and then demands that all comes right. */
+export class Simulation {
+  scheduler = new Scheduler();
+  counts = new Map();
+  isCalm = true;
+  isEtcdDown = false;
+  #history = createHash('sha256');
+  #referenced = new Set();
+  #failure = new Promise((_, reject) => (this.fail = reject));
+
+  constructor(seed, { verbose = false } = {}) {
+    const random = seeded(seed);
+    Object.assign(this, { random, verbose });
+    this.usesAgent = random.chance(0.5);
+    this.roaming = random.pick([0.02, 0.2, 1]);
+    this.severity = random.pick([0.3, 1, 2]);
+    this.clientCount = 2 + random.below(3);
+    this.etcd = new FakeEtcd((delayMs, callback) => this.scheduler.after(delayMs, () => this.isEtcdDown || callback()));
+    this.etcd.observers.add((events) => this.#observe(events));
+    // Room for all that the clients may keep, and so little more that blocks and arenas are soon reused.
+    const blocks = this.clientCount * 256;
+    this.device = new FakeDevice(this, blocks * BLOCK, (block) =>
+      assert(!this.#referenced.has(block), `promise 4: a write landed on block ${block}, which is in use`),
+    );
+    this.machines = ['a', 'b', 'c'].slice(0, 2 + random.below(2)).map((name) => new Machine(this, name));
+    this.settings = {
+      leaseTtlMs: random.pick([2000, 3000, 10_000]),
+      timeQueueMs: random.pick([0, 100]),
+      etcdQuotaBytes: 2 ** 31,
+      cacheLimits: random.pick([CACHE_LIMITS, TINY_CACHE]),
+    };
+  }
+
+  /** Quarantined arenas may leave too little. */
+  get mayBeFull() {
+    return this.hasLostANode;
+  }
+
+  count(counter) {
+    this.counts.set(counter, (this.counts.get(counter) ?? 0) + 1);
+  }
+
+  /** Decides whether a small fault strikes now. */
+  fault(counter, probability) {
+    const strikes = !this.isCalm && this.random.chance(probability * this.severity);
+    if (strikes) this.trace('fault', counter);
+    if (strikes) this.count(counter);
+    return strikes;
+  }
+
+  trace(who, what, details = '') {
+    this.#history.update(`${this.scheduler.nowMs} ${who} ${what}\n`);
+    if (this.verbose) console.log(this.scheduler.nowMs.toFixed(2), who, what, details === what ? '' : details);
+  }
+
+  /** Resolves to a digest of all that happened. */
+  async run() {
+    await this.scheduler.run(Promise.race([this.#failure, this.#story()]), STORM_MS + CONVERGE_WITHIN_MS);
+    return this.#history.digest('hex');
+  }
+
+  async #story() {
+    const { scheduler, machines, device } = this;
+    await this.#format();
+    for (const machine of machines) machine.start();
+    const mounts = Array.from(
+      { length: this.clientCount },
+      (_, index) => new Nfs(new RoamingMount(this, `192.0.2.${index + 1}`)),
+    );
+    const [nfs] = mounts;
+    const root = await handleOf(nfs.mount());
+    const commons = await makeCommons(this, nfs, root, this.clientCount);
+    const clients = mounts.map((mount, index) => new Client(this, mount, commons, index));
+
+    this.isCalm = false;
+    await Promise.all([this.#storm(), ...clients.map((client) => client.work())]);
+
+    this.#losePower();
+    await scheduler.sleep(1000);
+    await Promise.all(clients.map((client) => client.verify()));
+    await removeTree(nfs, root);
+    checkStore(this.etcd.snapshot());
+    assert.equal(
+      (await ok(nfs.fsstat(root))).freeBytes,
+      device.sizeBytes - BLOCK,
+      'an empty filesystem has all its space',
+    );
+    await this.#fill(nfs, root);
+  }
+
+  async #format() {
+    const { scheduler, device } = this;
+    const after = (delayMs, callback) => scheduler.after(delayMs, callback);
+    const sizes = { deviceBytes: device.sizeBytes, arenaBytes: device.sizeBytes / this.random.pick([2, 4, 16]) };
+    const etcd = linkTo(this.etcd, { here: after, there: after }, CLEAR_LINE);
+    this.settings.format = await makeFilesystem(
+      this.machines[0].runtime(scheduler.world),
+      etcd,
+      device.attach(scheduler.world),
+      sizes,
+    );
+  }
+
+  /** No block is lost for good, or out of any node's reach. */
+  async #fill(nfs, root) {
+    await this.scheduler.sleep(this.settings.leaseTtlMs + 8000);
+    const file = await handleOf(nfs.create(root, 'all'));
+    for (let offset = 0, end = this.device.sizeBytes - BLOCK; offset < end; offset += 64 * BLOCK) {
+      await ok(nfs.write(file, offset, Buffer.alloc(Math.min(64 * BLOCK, end - offset))));
+    }
+    assert.equal((await nfs.write(file, this.device.sizeBytes, Buffer.alloc(1))).status, 'NOSPC');
+  }
+
+  async #storm() {
+    const { scheduler, random, machines, etcd } = this;
+    const faults = {
+      crashes: (machine) => (machine.crash(), () => machine.start()),
+      'clean stops': (machine) => void machine.process?.stop.abort(),
+      'power losses': () => this.#losePower(),
+      pauses: ({ process }) =>
+        process && ((process.actor.paused = true), () => scheduler.resume(process.actor, () => random.fraction())),
+      partitions: (machine) => ((machine.isCutFromEtcd = true), () => (machine.isCutFromEtcd = false)),
+      'etcd outages': () => ((this.isEtcdDown = true), () => ((this.isEtcdDown = false), etcd.elect())),
+      compactions: () =>
+        void (etcd.revision > (this.compactedTo ?? 0) && etcd.compact((this.compactedTo = etcd.revision))),
+    };
+    const kinds = [...Object.keys(faults), 'crashes', 'pauses', 'pauses', 'partitions', 'compactions'];
+    const healings = [];
+    for (const endMs = scheduler.nowMs + STORM_MS; scheduler.nowMs < endMs;) {
+      await scheduler.sleep(random.between(0, 4000) / this.severity);
+      const [kind, machine] = [random.pick(kinds), random.pick(machines)];
+      this.trace(machine.name, kind);
+      this.count(kind);
+      this.hasLostANode ||= kind !== 'compactions';
+      const heal = faults[kind](machine);
+      const lastsMs = random.between(0, random.pick([300, 1500, 2 * this.settings.leaseTtlMs]));
+      if (heal)
+        healings.push(scheduler.sleep(lastsMs).then(() => (this.trace(machine.name, `end of ${kind}`), heal())));
+    }
+    await Promise.all(healings);
+    this.isCalm = true;
+  }
+
+  #losePower() {
+    for (const machine of this.machines) {
+      machine.crash({ powerOff: true });
+      this.scheduler.after(this.random.between(0, 1000), () => machine.start());
+    }
+    this.device.loseUnflushed();
+  }
+
+  #observe(events) {
+    const { revision } = events[0];
+    this.trace('etcd', `${revision} ${events.map(({ key, current }) => (current ? key : `-${key}`)).join(' ')}`);
+    const extents = events.filter(({ key }) => key.startsWith('extent:'));
+    const blocksOf = (kv) => (kv ? blocksIn(parseExtent(kv.value)) : []);
+    for (const block of extents.flatMap(({ previous }) => blocksOf(previous))) this.#referenced.delete(block);
+    for (const block of extents.flatMap(({ current }) => blocksOf(current))) {
+      assert(this.device.isDurable(block), `promise 1: block ${block} was published before it was flushed`);
+      this.#referenced.add(block);
+    }
+    for (const { key, current } of events) {
+      if (key.startsWith('free_arena:') && !current) this.count('reused arenas');
+      if (key.startsWith('arena_want:') && current) this.count('requests for space');
+    }
+    if (revision > 2 && revision % CHECK_EVERY_REVISIONS === 0) checkStore(this.etcd.snapshot());
+  }
+}

@@ -1,0 +1,80 @@
+import assert from 'node:assert/strict';
+import { join } from 'node:path';
+import { startEtcd } from './etcd.js';
+import { handleOf, Nfs } from './nfs.js';
+import { cleanup, eventually, freePort, launch, repository, requireTool, run, scratch } from './system.js';
+import { HardMount } from './tcp.js';
+
+export const ETCFS = repository('bin/etcfs');
+export const OPEN_EXPORT = '/ 127.0.0.1(rw,no_root_squash,insecure)';
+
+export function hardMount(t, port) {
+  const transport = new HardMount(port);
+  cleanup(t, () => transport.close());
+  return new Nfs(transport);
+}
+
+/** Real `etcfs serve` processes, on a real etcd and a sparse file. */
+export async function startCluster(
+  t,
+  { nodes = 1, size = '256M', arena = '16M', args = [], exports = [OPEN_EXPORT], etcd, access = [], device } = {},
+) {
+  etcd ??= await startEtcd(t);
+  const sizing = device ? [] : ['--size', size];
+  device ??= join(scratch(t), 'disk');
+  const common = ['--etcd-endpoints', etcd.endpoints.join(), ...access, '--block-device', device];
+  const init = await run(t, ETCFS, ['init', ...common, ...sizing, '--arena-size', arena]);
+  assert.equal(init.status, 0, init.stderr);
+
+  async function addNode(id, ownArgs = []) {
+    const port = await freePort();
+    const node = {
+      id,
+      port,
+      nfs: hardMount(t, () => port),
+      args: [
+        'serve',
+        ...common,
+        '--node-id',
+        id,
+        '--listen',
+        `127.0.0.1:${port}`,
+        ...exports.flatMap((line) => ['--export', line]),
+        ...args,
+        ...ownArgs,
+      ],
+      logs: (message) =>
+        node.process.stderr
+          .split('\n')
+          .filter((line) => line.includes(`"msg":"${message}`))
+          .map((line) => JSON.parse(line)),
+      async start() {
+        node.process = launch(t, ETCFS, node.args);
+        await eventually(`${id} to serve`, () => node.logs('serving').length > 0 || node.process.status !== undefined);
+        assert.equal(node.process.status, undefined, node.process.stderr);
+      },
+      async restart(signal) {
+        await node.process.stop(signal);
+        await node.start();
+      },
+    };
+    await node.start();
+    // A crash would otherwise show only as a client that waits.
+    cleanup(t, () => assert.doesNotMatch(node.process.stderr, /^\s+at /m));
+    return node;
+  }
+
+  const started = await Promise.all([...'abcdefgh'].slice(0, nodes).map((id) => addNode(id)));
+  const [first] = started;
+  const root = first && (await handleOf(first.nfs.mount()));
+  return { etcd, raw: etcd.raw, device, common, addNode, nodes: started, node: first, nfs: first?.nfs, root };
+}
+
+/** Builds the libnfs workload, and returns its path. */
+export async function buildNfsload(t) {
+  requireTool('cc', "a C compiler, with Debian's libnfs-dev");
+  const program = join(scratch(t), 'nfsload');
+  const build = await run(t, 'cc', ['-O2', '-o', program, repository('test/tools/nfsload.c'), '-lnfs']);
+  assert.equal(build.status, 0, `MISSING TOOL: this test needs Debian's libnfs-dev\n${build.stderr}`);
+  return program;
+}

@@ -1,0 +1,103 @@
+import { join } from 'node:path';
+import { pino } from 'pino';
+import { NO_FENCE } from '#etcfs/cluster/fencing.js';
+import { linuxHost } from '#etcfs/cluster/host.js';
+import { makeFilesystem } from '#etcfs/daemon/init.js';
+import { startRun } from '#etcfs/daemon/run.js';
+import { EtcdClient } from '#etcfs/etcd/client.js';
+import { CACHE_LIMITS } from '#etcfs/meta/cache/cache.js';
+import { FileType } from '#etcfs/meta/inode.js';
+import { lifetimeWithin, systemRuntime } from '#etcfs/runtime/runtime.js';
+import { FileDevice, makeSparseFile } from '#etcfs/storage/file-device.js';
+import { startEtcd } from './etcd.js';
+import { cleanup, scratch } from './system.js';
+
+export const ROOT_INO = 1;
+
+export function testRuntime(t) {
+  const lifetime = lifetimeWithin(systemRuntime(pino({ enabled: false })));
+  cleanup(t, () => lifetime.end('the test is over'));
+  return lifetime;
+}
+
+export function etcdClient(t, { endpoints }) {
+  const client = new EtcdClient({ endpoints });
+  cleanup(t, () => client.close());
+  return client;
+}
+
+/** Wraps an object so that a test can stand in for any method: `taps.write = (real, ...args) => real(...args)`. */
+function tapped(target) {
+  const taps = {};
+  const get = (_, name) => {
+    if (typeof target[name] !== 'function') return target[name];
+    const real = target[name].bind(target);
+    return (...args) => (taps[name] ? taps[name](real, ...args) : real(...args));
+  };
+  return [new Proxy(target, { get }), taps];
+}
+
+/** A filesystem on real etcd and a real file, whose nodes run in this process, so that a test can order their steps. */
+export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 16 << 20 } = {}) {
+  const server = await startEtcd(t);
+  const path = join(scratch(t), 'disk');
+  await makeSparseFile(path, deviceBytes);
+  const file = await FileDevice.open(path);
+  cleanup(t, () => file.close());
+  const format = await makeFilesystem(testRuntime(t), etcdClient(t, server), file, { deviceBytes, arenaBytes });
+
+  async function addNode(node = 'a', settings = {}) {
+    const [etcd, etcdTaps] = tapped(etcdClient(t, server));
+    const [device, deviceTaps] = tapped(file);
+    const lifetime = testRuntime(t);
+    const defaults = {
+      leaseTtlMs: 30_000,
+      timeQueueMs: 100,
+      etcdQuotaBytes: 2 ** 31,
+      cacheLimits: CACHE_LIMITS,
+      fencer: NO_FENCE,
+    };
+    const run = await startRun(lifetime, {
+      ...defaults,
+      etcd,
+      device,
+      format,
+      node,
+      address: node,
+      host: await linuxHost(),
+      ...settings,
+    });
+    const { fs } = run;
+    const caller = (who) => fs.admit({ uid: 0, gid: 0, groups: [], root: [], isAbandoned: () => false, ...who });
+    const make =
+      (type) =>
+      async (name, directory = ROOT_INO) =>
+        (await fs.namespace.create(await caller(), { place: { directory, name }, type, attributes: {} })).ino;
+    return {
+      ...run,
+      lifetime,
+      etcdTaps,
+      deviceTaps,
+      caller,
+      create: make(FileType.regular),
+      mkdir: make(FileType.directory),
+      unlink: async (name, directory = ROOT_INO) => fs.namespace.unlink(await caller(), { directory, name }),
+      write: async (ino, offset, data, stable = true) =>
+        fs.writer.write(await caller(), { ino, offset, data: Buffer.from(data), stable }),
+      read: async (ino, offset = 0, length = 1 << 20) =>
+        (await fs.reader.read(await caller(), ino, offset, length)).data,
+      commit: async (ino) => (await caller(), fs.writer.commit(ino)),
+      stat: async (ino) => (await caller(), fs.attributes.get(ino)),
+      set: async (ino, wanted) => fs.attributes.set(await caller(), { ino, wanted }),
+    };
+  }
+  return { server, raw: server.raw, format, file, addNode };
+}
+
+/** Holds one step until the test lets it go: the step awaits `pass()`, the test `reached`, then calls `open()`. */
+export function gate() {
+  let arrive, open;
+  const reached = new Promise((resolve) => (arrive = resolve));
+  const opened = new Promise((resolve) => (open = resolve));
+  return { reached, open, pass: () => (arrive(), opened) };
+}

@@ -1,0 +1,103 @@
+import assert from 'node:assert/strict';
+
+const BLOCK = 4096;
+const DIRECTORY = 0o040000;
+const number = (value, offset = 0) => Number(value.readBigUInt64BE(offset));
+
+export function parseExtent(value) {
+  const [offset, disk, length, generation, sequence, node] = value.toString().split(',');
+  return { offset: +offset, disk: +disk, length: +length, generation: +generation, sequence: +sequence, node };
+}
+
+export const blocksIn = ({ disk, length }) =>
+  Array.from({ length: Math.ceil(length / BLOCK) }, (_, index) => disk / BLOCK + index);
+
+/** Checks all that must hold of the store at any one revision. `keys` maps each key to its raw value. */
+export function checkStore(keys) {
+  const families = new Map();
+  for (const [key, value] of keys) {
+    const [, family, first, second] = /^([a-z_]+):?([^/]*)\/?(.*)$/s.exec(key);
+    if (!families.has(family)) families.set(family, []);
+    families.get(family).push({ key, first, second, value });
+  }
+  const all = (family) => families.get(family) ?? [];
+  const inodes = new Map();
+  for (const { first, value } of all('inode')) {
+    assert.equal(number(value), +first);
+    const isDirectory = (value.readUInt32BE(24) & 0o170000) === DIRECTORY;
+    inodes.set(first, {
+      size: number(value, 8),
+      sectors: number(value, 16),
+      nlink: value.readUInt32BE(28),
+      isDirectory,
+      links: isDirectory ? 2 : 0,
+      extents: [],
+    });
+  }
+  for (const family of ['dirent', 'symlink', 'xattr', 'parent', 'dirtime', 'verifier', 'extent', 'lock', 'quota']) {
+    for (const { key, first } of all(family)) assert(inodes.has(first), `${key} has no inode`);
+  }
+  checkNames(keys, all, inodes);
+  checkExtents(keys, all, inodes);
+  for (const { key, first } of all('lock').filter(({ second }) => second.startsWith('exclusive'))) {
+    assert.equal(all('lock').filter((other) => other.first === first).length, 1, `${key} is not alone`);
+  }
+}
+
+function checkNames(keys, all, inodes) {
+  const parents = new Map();
+  for (const { key, first, value } of all('dirent')) {
+    const ino = String(number(value));
+    assert(inodes.has(ino), `${key} dangles`);
+    inodes.get(inodes.get(ino).isDirectory ? first : ino).links++;
+    if (!inodes.get(ino).isDirectory) continue;
+    assert(!parents.has(ino), `directory ${ino} has two names`);
+    assert.equal(number(keys.get(`parent:${ino}`)), +first, `parent:${ino}`);
+    parents.set(ino, first);
+  }
+  for (const [ino, { nlink, links, isDirectory }] of inodes) {
+    assert.equal(nlink, links, `the link count of inode ${ino}`);
+    assert.equal(
+      nlink === 0,
+      all('orphan').some(({ second }) => second === ino),
+      `the orphan mark of inode ${ino}`,
+    );
+    for (let at = ino, steps = 0; isDirectory && at !== '1'; at = parents.get(at)) {
+      assert(at && steps++ < inodes.size, `directory ${ino} is not under the root`);
+    }
+  }
+}
+
+function checkExtents(keys, all, inodes) {
+  const { arenaBytes, deviceBytes } = JSON.parse(keys.get('format'));
+  const arenas = [...all('arena').map(({ second }) => +second), ...all('free_arena').map(({ first }) => +first)].sort(
+    (a, b) => a - b,
+  );
+  assert.deepEqual(arenas, [...Array(number(keys.get('arena_alloc_log'))).keys()], 'each arena is owned once, or free');
+  const used = new Set([0]);
+  for (const { key, first, value } of all('extent')) {
+    const extent = parseExtent(value);
+    const { offset, disk, length, generation, node } = extent;
+    const arena = Math.floor(disk / arenaBytes);
+    assert(offset % BLOCK === 0 && disk % BLOCK === 0 && length > 0, `${key} is not aligned`);
+    assert(
+      arena < arenas.length && disk + length <= Math.min(deviceBytes, (arena + 1) * arenaBytes),
+      `${key} is not within one arena`,
+    );
+    assert(offset + length <= inodes.get(first).size, `${key} is past the end of its file`);
+    assert(generation <= number(keys.get(`gen:${node}`)), `${key} is from the future`);
+    for (const block of blocksIn(extent)) {
+      assert(!used.has(block), `${key} shares block ${block}`);
+      used.add(block);
+    }
+    inodes.get(first).extents.push(extent);
+  }
+  for (const [ino, { sectors, extents }] of inodes) {
+    assert.equal(sectors, extents.flatMap(blocksIn).length * 8, `the blocks of inode ${ino}`);
+    extents.sort((a, b) => a.offset - b.offset);
+    assert(
+      extents.slice(1).every(({ offset }, index) => offset >= extents[index].offset + extents[index].length),
+      `extents of inode ${ino} overlap`,
+    );
+  }
+}
