@@ -57,7 +57,11 @@ export class Attributes {
     const { ino } = request;
     if (!isRegular(await this.published(ino))) return this.commit(caller, request, (plan) => plan);
     return this.files.use(ino, 'exclusive', (file) =>
-      file.turns.during(0, Infinity, () => this.setLocked(caller, file, request)),
+      file.turns.during(0, Infinity, () => {
+        caller.assertCurrent();
+        // While the lock holds no peer can overtake the request, however long it takes.
+        return this.setLocked({ ...caller, assertCurrent: () => file.assertHeld() }, file, request);
+      }),
     );
   }
 
@@ -75,7 +79,6 @@ export class Attributes {
   private async queueTimes(caller: Caller, file: LockedFile, request: SetAttributes): Promise<Change | undefined> {
     if (this.files.timeQueueMs === 0) return undefined;
     const change = this.store.cache.read((view) => {
-      caller.assertCurrent();
       const before = this.files.stat(view, request.ino);
       const update = this.updateFor(caller, before, request);
       if ('mode' in update || 'uid' in update || 'gid' in update) return undefined;
@@ -100,10 +103,7 @@ export class Attributes {
     const { store } = this;
     const isLong = (view: View): boolean => truncate(view.extents(view.inode(request.ino).value), size).reached > size;
     if (!(await store.cache.read(isLong)) || (await store.resultOf(caller.id))) return false;
-    const { mode } = await store.cache.read((view) => {
-      caller.assertCurrent();
-      return this.updateFor(caller, view.stat(request.ino), request);
-    });
+    const { mode } = await store.cache.read((view) => this.updateFor(caller, view.stat(request.ino), request));
     const planStep = (view: View): Plan => {
       const inode = view.inode(request.ino);
       const edit = truncate(view.extents(inode.value), size);

@@ -27,8 +27,7 @@ export function etcdClient(t, { endpoints }) {
 }
 
 /** Wraps an object so that a test can stand in for any method: `taps.write = (real, ...args) => real(...args)`. */
-function tapped(target) {
-  const taps = {};
+function tapped(target, taps = {}) {
   const get = (_, name) => {
     if (typeof target[name] !== 'function') return target[name];
     const real = target[name].bind(target);
@@ -46,8 +45,8 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
   cleanup(t, () => file.close());
   const format = await makeFilesystem(testRuntime(t), etcdClient(t, server), file, { deviceBytes, arenaBytes });
 
-  async function addNode(node = 'a', settings = {}) {
-    const [etcd, etcdTaps] = tapped(etcdClient(t, server));
+  async function addNode(node = 'a', settings = {}, firstEtcdTaps = {}) {
+    const [etcd, etcdTaps] = tapped(etcdClient(t, server), firstEtcdTaps);
     const [device, deviceTaps] = tapped(file);
     const lifetime = testRuntime(t);
     const defaults = {

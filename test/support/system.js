@@ -4,6 +4,7 @@ import { once } from 'node:events';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { join } from 'node:path';
+import { after } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 
@@ -108,4 +109,11 @@ export async function inParallel(count, width, work) {
   };
   await Promise.all(Array.from({ length: width }, worker));
   return results;
+}
+
+/** A context whose cleanups run when the file's tests are all done, for what they share. */
+export function wholeFile() {
+  const context = { after };
+  cleanup(context, () => {});
+  return context;
 }

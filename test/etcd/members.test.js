@@ -1,0 +1,164 @@
+import assert from 'node:assert/strict';
+import { execFileSync } from 'node:child_process';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { EVERY_KEY } from '#etcfs/etcd/requests.js';
+import { ETCFS, startCluster } from '../support/cluster.js';
+import { startEtcd } from '../support/etcd.js';
+import { etcdClient } from '../support/in-process.js';
+import { checkStore } from '../support/invariants.js';
+import { handleOf, ok } from '../support/nfs.js';
+import { eventually, requireTool, run, scratch } from '../support/system.js';
+
+/** Makes, writes and renames files through one node and reads them through another, until told to stop. */
+function keepWorking({ nodes, root }) {
+  let [rounds, stopping] = [0, false];
+  const work = async (lane) => {
+    for (let index = 0; !stopping; index++, rounds++) {
+      const [writer, reader] = [nodes[lane % 2].nfs, nodes[1 - (lane % 2)].nfs];
+      const name = `${lane}-${index}`;
+      await ok(writer.write(await handleOf(writer.create(root, `${name}.tmp`)), 0, Buffer.from(name)));
+      await ok(writer.rename(root, `${name}.tmp`, root, name));
+      assert.equal(`${await reader.contents(await handleOf(reader.lookup(root, name)))}`, name);
+    }
+  };
+  const done = Promise.all([0, 1, 2, 3].map(work));
+  return {
+    progress: (goal = rounds + 12) => Promise.race([done, eventually('progress', () => rounds >= goal)]),
+    stop: async () => ((stopping = true), await done, rounds),
+  };
+}
+
+test('a three-member etcd works through leader loss, a silent member, compaction and a full restart', async (t) => {
+  const etcd = await startEtcd(t, { size: 3 });
+  const cluster = await startCluster(t, { etcd, nodes: 2 });
+  const work = keepWorking(cluster);
+  await work.progress();
+
+  const leader = await etcd.leader();
+  await leader.process.stop('SIGKILL');
+  await work.progress();
+  leader.start();
+  await eventually('the member to return', () =>
+    etcdClient(t, { endpoints: [leader.url] })
+      .get({ op: 'get', key: 'head' })
+      .catch(() => false),
+  );
+
+  for (const { process } of etcd.members) {
+    process.signal('SIGSTOP');
+    await work.progress();
+    process.signal('SIGCONT');
+    await work.progress();
+  }
+
+  await eventually('compaction', async () =>
+    etcd.raw.client.kv.compact({ revision: await etcd.ready() }).catch(() => false),
+  );
+  await work.progress();
+
+  await Promise.all(etcd.members.map(({ process }) => process.stop('SIGKILL')));
+  for (const member of etcd.members) member.start();
+  await work.progress();
+
+  const rounds = await work.stop();
+  assert.equal((await cluster.nfs.names(cluster.root)).length, rounds);
+  checkStore(await eventually('etcd', () => etcd.raw.all().catch(() => false)));
+});
+
+test('a member cut off from the others ends its watches and fails its reads, and does not go quiet', async (t) => {
+  const etcd = await startEtcd(t, { size: 3 });
+  const [alone, ...others] = etcd.members;
+  const client = etcdClient(t, { endpoints: [alone.url] });
+  let events = 0;
+  await etcd.raw.plant({});
+  const watch = client.watch(
+    { ...EVERY_KEY, from: 1 },
+    (more) => (events += more.length),
+    new AbortController().signal,
+  );
+  await eventually('the watch', () => events > 0);
+  for (const { process } of others) process.signal('SIGSTOP');
+  await assert.rejects(watch, /no leader/);
+  await assert.rejects(client.get({ op: 'get', key: 'head' }), /no leader/);
+});
+
+function makeCertificates(t) {
+  requireTool('openssl', "Debian's openssl");
+  const directory = scratch(t);
+  const path = (name) => join(directory, name);
+  const make = (name, ...args) => {
+    const fresh = [
+      '-newkey',
+      'ec',
+      '-pkeyopt',
+      'ec_paramgen_curve:P-256',
+      '-nodes',
+      '-keyout',
+      path(`${name}.key`),
+      '-out',
+      path(`${name}.crt`),
+    ];
+    execFileSync('openssl', ['req', '-x509', ...fresh, '-subj', `/CN=${name}`, ...args], { stdio: 'ignore' });
+  };
+  make('ca');
+  for (const name of ['server', 'client'])
+    make(name, '-CA', path('ca.crt'), '-CAkey', path('ca.key'), '-addext', 'subjectAltName=IP:127.0.0.1,DNS:localhost');
+  return path;
+}
+
+test('etcd may demand a client certificate', async (t) => {
+  const path = makeCertificates(t);
+  const args = [
+    `--cert-file=${path('server.crt')}`,
+    `--key-file=${path('server.key')}`,
+    `--trusted-ca-file=${path('ca.crt')}`,
+    '--client-cert-auth',
+  ];
+  const [rootCertificate, certChain, privateKey] = ['ca.crt', 'client.crt', 'client.key'].map((name) =>
+    readFileSync(path(name)),
+  );
+  const etcd = await startEtcd(t, {
+    scheme: 'https',
+    args,
+    client: { credentials: { rootCertificate, certChain, privateKey } },
+  });
+  const ca = ['--etcd-cacert', path('ca.crt')];
+  const { nfs, root, device } = await startCluster(t, {
+    etcd,
+    access: [...ca, '--etcd-cert', path('client.crt'), '--etcd-key', path('client.key')],
+  });
+  await ok(nfs.create(root, 'f'));
+  const refusal = async (...access) =>
+    (await run(t, ETCFS, ['init', '--etcd-endpoints', etcd.endpoints[0], '--block-device', device, ...access])).stderr;
+  assert.match(await refusal(...ca), /^etcfs: cannot use etcd at https:.*\n$/);
+  assert.match(
+    await refusal(...ca, '--etcd-cert', path('client.crt'), '--etcd-key', path('ca.key')),
+    /^etcfs: cannot use the certificates.*mismatch\n$/,
+  );
+});
+
+test('etcd may demand a password, and its tokens may expire', async (t) => {
+  const path = makeCertificates(t);
+  execFileSync('openssl', ['ec', '-in', path('ca.key'), '-out', path('jwt.key')], { stdio: 'ignore' });
+  const etcd = await startEtcd(t, {
+    args: [`--auth-token=jwt,priv-key=${path('jwt.key')},sign-method=ES256,ttl=1s`, '--bcrypt-cost=4'],
+  });
+  const { client } = etcd.raw;
+  await (await client.user('root').create('secret')).addRole('root');
+  await client.auth.authEnable();
+  const { nfs, root, node } = await startCluster(t, {
+    etcd,
+    access: ['--etcd-user', 'root', '--etcd-password', 'secret'],
+  });
+  await sleep(2200);
+  await ok(nfs.create(root, 'after expiry'));
+  await etcd.members[0].process.stop('SIGKILL');
+  await sleep(2200);
+  etcd.members[0].start();
+  await ok(nfs.create(root, 'after a restart'));
+  const wrong = await run(t, ETCFS, [...node.args, '--etcd-password', 'wrong']);
+  assert.match(wrong.stderr, /^etcfs: cannot use etcd at .*invalid user ID or password\n$/);
+});

@@ -1,0 +1,145 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { RpcServer } from '#etcfs/rpc/server.js';
+import { startCluster } from '../support/cluster.js';
+import { gate, testRuntime } from '../support/in-process.js';
+import { callMessage, handleOf, MOUNT, NFS, Nfs, ok, opaque, ROOT, xdr } from '../support/nfs.js';
+import { seeded } from '../support/seeded.js';
+import { cleanup, eventually, wholeFile } from '../support/system.js';
+import { record, Tcp } from '../support/tcp.js';
+
+const { node, nfs, root } = await startCluster(wholeFile());
+
+async function open(t, port = node.port) {
+  const tcp = await Tcp.open(port);
+  cleanup(t, () => tcp.close());
+  return tcp;
+}
+
+const words = (bytes) => Array.from({ length: bytes.length / 4 }, (_, index) => bytes.readUInt32BE(4 * index));
+
+test("each fault in a call gets the protocol's own error, and the connection goes on", async (t) => {
+  const tcp = await open(t);
+  const accepted = (...rest) => [7, 1, 0, 0, 0, ...rest];
+  const call = (fields) => callMessage({ xid: 7, program: NFS, procedure: 0, ...fields });
+  const cases = [
+    ['a null call', call({}), accepted(0)],
+    ['RPC version 3', xdr(7, 0, 3, NFS, 3, 0, 0, 0, 0, 0), [7, 1, 1, 0, 2, 2]],
+    ['NFSACL', call({ program: 100227 }), accepted(1)],
+    ['NFSv4', call({ version: 4 }), accepted(2, 3, 3)],
+    ['MOUNT v1', call({ program: MOUNT, version: 1 }), accepted(2, 3, 3)],
+    ['procedure 22', call({ procedure: 22 }), accepted(3)],
+    ['no arguments', call({ procedure: 1 }), accepted(4)],
+    ['a handle of 65 bytes', call({ procedure: 1, args: opaque(Buffer.alloc(65)) }), accepted(4)],
+    ['a name of 4 GiB', call({ procedure: 3, args: [opaque(root), 0xffff_ffff] }), accepted(4)],
+    ['a boolean of 2', call({ procedure: 2, args: [opaque(root), 2, 0, 0, 0, 0, 0, 0, 0] }), accepted(4)],
+    ['Kerberos', xdr(7, 0, 2, NFS, 3, 0, 6, 0, 0, 0), [7, 1, 1, 1, 1]],
+    ['17 groups', call({ user: { ...ROOT, groups: Array(17).fill(1) } }), [7, 1, 1, 1, 1]],
+  ];
+  for (const [name, message, expected] of cases) assert.deepEqual(words(await tcp.call(message)), expected, name);
+});
+
+test('what cannot be framed closes that connection alone', async (t) => {
+  for (const bytes of [
+    xdr(2 ** 31 + (2 << 20)),
+    Buffer.from('GET / HTTP/1.1\r\n\r\n'),
+    record(xdr(1, 0)),
+    record(xdr(1, 1, 0, 0, 0, 0)),
+  ]) {
+    const tcp = await open(t);
+    tcp.socket.write(bytes);
+    await tcp.closed;
+    await ok(nfs.getattr(root));
+  }
+});
+
+test('a call in fragments is answered, also after the client has finished sending', async (t) => {
+  const tcp = await open(t);
+  const message = callMessage({ xid: 9, program: NFS, procedure: 1, args: opaque(root) });
+  const reply = tcp.call(message, xdr(10, message.subarray(0, 10), record(message.subarray(10))));
+  tcp.socket.end();
+  assert.deepEqual(words(await reply).slice(0, 8), [9, 1, 0, 0, 0, 0, 0, 2]);
+  await tcp.closed;
+});
+
+test('every damaged copy of a real call is answered, and the node goes on', async (t) => {
+  const random = seeded(6);
+  const tcp = await open(t);
+  const messages = [];
+  const spy = new Nfs({ nextXid: () => tcp.nextXid(), call: (message) => (messages.push(message), tcp.call(message)) });
+  const directory = await handleOf(spy.mkdir(root, 'fuzz'));
+  const file = await handleOf(spy.create(directory, 'f', { size: 1, mtime: 5n }));
+  await Promise.all([
+    spy.mount(),
+    spy.write(file, 0, Buffer.alloc(9)),
+    spy.read(file, 0, 9),
+    spy.setattr(file, { size: 5, uid: 1, atime: 1n }),
+    spy.commit(file),
+  ]);
+  await Promise.all([
+    spy.symlink(directory, 's', 't'),
+    spy.mknod(directory, 'b', 'block', [1, 2]),
+    spy.link(file, directory, 'g'),
+    spy.rename(directory, 'x', directory, 'y'),
+  ]);
+  await Promise.all([
+    spy.readdir(directory),
+    spy.readdir(directory, { plus: true }),
+    spy.lookup(directory, 'f'),
+    spy.rmdir(directory, 'd'),
+    spy.remove(directory, 'z'),
+  ]);
+  for (let round = 0; round < 60; round++) {
+    const calls = messages.map(async (original) => {
+      const message = Buffer.from(
+        original.subarray(0, random.chance(0.1) ? 24 + random.below(original.length - 24) : undefined),
+      );
+      const xid = tcp.nextXid();
+      message.writeUInt32BE(xid);
+      const word = Math.max(3, Math.floor(message.length / 4) - 1 - random.below(12));
+      message.writeUInt32BE(random.pick([0, 1, 2, 255, 2 ** 20, 2 ** 31, 2 ** 32 - 1]), 4 * word);
+      assert.deepEqual(words(await tcp.call(message)).slice(0, 2), [xid, 1]);
+    });
+    await Promise.all(calls);
+  }
+  await ok(nfs.getattr(root));
+});
+
+async function serveOne(t, handler) {
+  const server = new RpcServer(testRuntime(t));
+  cleanup(t, () => server.close());
+  server.serve([{ number: 1, version: 3, handlers: [handler] }]);
+  const { port } = await server.listen({ host: '127.0.0.1', port: 0 });
+  const tcp = await open(t, port);
+  return {
+    tcp,
+    flood: (count) =>
+      Promise.all(Array.from({ length: count }, (_, xid) => tcp.call(callMessage({ xid, program: 1, procedure: 0 })))),
+  };
+}
+
+test('a connection has at most 128 calls under way', async (t) => {
+  const held = gate();
+  let started = 0;
+  const { flood } = await serveOne(t, () => (started++, held.pass()));
+  const replies = flood(1000);
+  await eventually('calls to start', () => started >= 128);
+  await sleep(100);
+  assert.equal(started, 128);
+  held.open();
+  assert.equal((await replies).length, 1000);
+});
+
+test('a client that does not read its replies is not read from', async (t) => {
+  const large = Buffer.alloc(100_000);
+  let started = 0;
+  const { tcp, flood } = await serveOne(t, (_, reply) => void (started++, reply.opaque(large)));
+  tcp.socket.pause();
+  const replies = flood(1000);
+  await eventually('calls to start', () => started >= 128);
+  await sleep(300);
+  assert(started < 500, `${started} calls started`);
+  tcp.socket.resume();
+  assert.equal((await replies).length, 1000);
+});

@@ -1,0 +1,57 @@
+import assert from 'node:assert/strict';
+import { constants, readdirSync, readFileSync, readlinkSync, statSync } from 'node:fs';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import { Disk } from '#etcfs/storage/disk.js';
+import { FileDevice, makeSparseFile } from '#etcfs/storage/file-device.js';
+import { testRuntime } from '../support/in-process.js';
+import { seeded } from '../support/seeded.js';
+import { cleanup, scratch } from '../support/system.js';
+
+const failure = (code) => Promise.reject(Object.assign(new Error(code), { code }));
+
+async function openDevice(t) {
+  const path = join(scratch(t), 'disk');
+  await makeSparseFile(path, 64 << 20);
+  const device = await FileDevice.open(path);
+  cleanup(t, () => device.close());
+  return { path, device };
+}
+
+test('a file device is sparse, and opened with O_DIRECT', async (t) => {
+  const { path, device } = await openDevice(t);
+  assert.deepEqual([device.sizeBytes, statSync(path).blocks], [64 << 20, 0]);
+  const fd = readdirSync('/proc/self/fd').find(
+    (fd) => statSync(`/proc/self/fd/${fd}`, { throwIfNoEntry: false }) && readlinkSync(`/proc/self/fd/${fd}`) === path,
+  );
+  const flags = parseInt(/flags:\s+(\d+)/.exec(readFileSync(`/proc/self/fdinfo/${fd}`, 'latin1'))[1], 8);
+  assert.equal(flags & constants.O_DIRECT, constants.O_DIRECT);
+});
+
+test('more transfers than the pool has buffers all complete, and a reused buffer leaks nothing', async (t) => {
+  const { device } = await openDevice(t);
+  const data = seeded(4).bytes(1 << 20);
+  const offsets = Array.from({ length: 50 }, (_, index) => index << 20);
+  await Promise.all(offsets.map((offset) => device.write(offset, data)));
+  await device.write(60 << 20, Buffer.alloc(100_000, 1));
+  const targets = offsets.map(() => Buffer.alloc((1 << 20) - 7));
+  await Promise.all(offsets.map((offset, index) => device.read(offset + 7, targets[index])));
+  assert(targets.every((target) => target.equals(data.subarray(7))));
+  const tail = Buffer.alloc(2400, 9);
+  await device.read((60 << 20) + 100_000, tail);
+  assert.deepEqual(tail, Buffer.alloc(2400));
+});
+
+test('while the whole device fails, a transfer waits', async (t) => {
+  let failures = 16;
+  const transfer = async () => failures-- > 0 && failure('EIO');
+  await new Disk(testRuntime(t), { read: transfer, write: transfer }, assert.fail).write(4096, Buffer.of(1));
+  assert.equal(failures, -1);
+});
+
+test('a block that fails while the label reads is bad, and a full volume is full', async (t) => {
+  const device = { read: async (offset) => offset > 0 && failure('EIO'), write: () => failure('ENOSPC') };
+  const disk = new Disk(testRuntime(t), device, assert.fail);
+  await assert.rejects(disk.read(4096, Buffer.of(0)), { full: false });
+  await assert.rejects(disk.write(4096, Buffer.of(0)), { full: true });
+});
