@@ -148,7 +148,8 @@ function defineDev(command: Command): void {
     .addOption(option('--size <size>', 'the size of the sparse file, when it is first made', values.size, '16G'))
     .addOption(arenaOption())
     .action(async (flags: DevFlags) => {
-      const { nodes, listen, size: sizeBytes, arenaSize: arenaBytes, export: exports = [DEFAULT_DEV_EXPORT] } = flags;
+      const { nodes, listen, size: sizeBytes, arenaSize: arenaBytes } = flags;
+      const exports = flags.export ?? [DEFAULT_DEV_EXPORT.replace('127.0.0.1', listen.host === '::1' ? '::1' : '$&')];
       const directory = resolve(flags.dir);
       const path = Buffer.from(pathText(parseExports(exports)[0]!.path), 'latin1').toString();
       const program = fileURLToPath(new URL('../../bin/etcfs', import.meta.url));

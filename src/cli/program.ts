@@ -18,6 +18,8 @@ export function option<T>(
 
 /** Runs a command line. Whatever the operator must put right is one line on standard error, and status 1. */
 export async function runProgram(name: string, description: string, define: (program: Command) => void): Promise<void> {
+  // gRPC warns of TLS to an IP address, which would break both that one line and the log's JSON.
+  process.noDeprecation = true;
   const { version } = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8')) as {
     version: string;
   };

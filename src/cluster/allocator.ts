@@ -32,6 +32,11 @@ export class Allocator {
     this.cursor = this.arenas[0]?.first ?? 0;
   }
 
+  /** Goes on from the lowest block. */
+  rewind(): void {
+    this.cursor = this.arenas.sort((a, b) => a.first - b.first)[0]?.first ?? 0;
+  }
+
   holdsAny({ first, count }: BlockRun): boolean {
     return this.held.nextIn(first, first + count) < first + count;
   }

@@ -42,6 +42,10 @@ export class Arenas {
     return this.store.cache.table(keys.FREE_ARENAS).all().map(idOf);
   }
 
+  ofAnyone(): number[] {
+    return this.store.cache.table(keys.ARENAS).all().map(idOf);
+  }
+
   /** The arenas of the runs that are members now. */
   ofMembers(): number[] {
     const { cache } = this.store;

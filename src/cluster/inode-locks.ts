@@ -1,6 +1,7 @@
 import assert from 'node:assert';
 import type { Key } from '../etcd/etcd.js';
 import { nothingUnder, present, put, remove, unchanged } from '../etcd/requests.js';
+import { LANES } from '../meta/committer.js';
 import * as keys from '../meta/keys.js';
 import type { Ino, LockMode } from '../meta/keys.js';
 import { combine, type Plan } from '../meta/plan.js';
@@ -8,14 +9,18 @@ import type { Store } from '../meta/store.js';
 import { Doorbell } from '../runtime/doorbell.js';
 import { Rounds } from '../runtime/rounds.js';
 import type { Runtime } from '../runtime/runtime.js';
-import { backOff } from '../runtime/waiting.js';
+import { backOff, deferred, sleep, type Deferred } from '../runtime/waiting.js';
 import type { Session } from './join.js';
 import { LockTable, type Claim } from './lock-table.js';
-import { lastCommit } from './stall-watch.js';
 
 /** How long a holder may make no progress on a recall, while etcd answers, before its key is deleted. */
-export const BREAK_AFTER_MS = 500;
-const LOOK_EVERY_MS = 50;
+const BREAK_AFTER_MS = 500;
+/** How long it may commit nothing at all before those who can do without the lock stop waiting. */
+const SILENT_AFTER_MS = 175;
+/** A recalled holder that is alive but waits for a slow device says so this often, and for this long. */
+const PLEAD_EVERY_MS = 120;
+const PLEAD_FOR_MS = 10_000;
+const LOOK_EVERY_MS = 25;
 /** A look that takes longer means that etcd was away, and the holder may have had no chance. */
 const SLOWEST_LOOK_MS = 300;
 const RELEASES_PER_COMMIT = 256;
@@ -26,11 +31,27 @@ export interface InodeLock {
   readonly key: Key;
 }
 
+interface Waiter {
+  readonly bell: Doorbell;
+  readonly silence: Deferred<void>;
+}
+
+/** Tells how long something has stayed the same. */
+class Stillness {
+  private state = '';
+  private sinceMs = 0;
+
+  observe(state: string, nowMs: number): number {
+    if (state !== this.state) [this.state, this.sinceMs] = [state, nowMs];
+    return nowMs - this.sinceMs;
+  }
+}
+
 /** Takes and gives back this run's inode locks. A lock can be lost at any time, so a commit must compare its key. */
 export class InodeLocks {
   /** Called when an inode's holders or waiters change, before any reader can see that revision. */
   onChange: (ino: Ino) => void = () => undefined;
-  private readonly waiters = new Map<Ino, Doorbell>();
+  private readonly waiters = new Map<Ino, Waiter>();
   private readonly table: LockTable;
   private readonly unwanted: Key[] = [];
   private readonly releases = new Rounds(() => this.releaseUnwanted());
@@ -44,7 +65,7 @@ export class InodeLocks {
   ) {
     this.holder = Buffer.from(session.node);
     this.table = new LockTable(store.cache, (ino) => {
-      this.waiters.get(ino)?.ring();
+      this.waiters.get(ino)?.bell.ring();
       this.onChange(ino);
     });
   }
@@ -77,10 +98,10 @@ export class InodeLocks {
   async acquire(lock: InodeLock): Promise<void> {
     const { ino } = lock;
     assert(!this.waiters.has(ino));
-    const bell = new Doorbell(this.runtime);
-    this.waiters.set(ino, bell);
+    const waiter = { bell: new Doorbell(this.runtime), silence: deferred<void>() };
+    this.waiters.set(ino, waiter);
     try {
-      for (let attempt = 0; !(await this.takeInTurn(lock, bell)); attempt++) await backOff(this.runtime, attempt);
+      for (let attempt = 0; !(await this.takeInTurn(lock, waiter)); attempt++) await backOff(this.runtime, attempt);
     } catch (error) {
       const want = this.ownWant(ino);
       if (want) await this.store.attempt({ checks: [], writes: [remove(want.key)] });
@@ -90,42 +111,62 @@ export class InodeLocks {
     }
   }
 
+  /** Resolves if the lock that is being acquired turns out to be held by a node that does not answer. */
+  silence(ino: Ino): Promise<void> | undefined {
+    return this.waiters.get(ino)?.silence.promise;
+  }
+
+  /** Keeps a recalled lock from being broken while this run finishes with it. Each put of its key is progress. */
+  async plead(lock: InodeLock): Promise<void> {
+    for (let pleadedMs = 0; pleadedMs < PLEAD_FOR_MS; pleadedMs += PLEAD_EVERY_MS) {
+      await sleep(this.runtime, PLEAD_EVERY_MS);
+      if (!this.holds(lock)) return;
+      await this.store.attempt({ checks: [present(lock.key)], writes: this.plan(lock).writes });
+    }
+  }
+
   release({ key }: InodeLock): Promise<void> {
     this.unwanted.push(key);
     return this.releases.join();
   }
 
-  private async takeInTurn(lock: InodeLock, bell: Doorbell): Promise<boolean> {
-    const { ino } = lock;
+  private async takeInTurn(lock: InodeLock, waiter: Waiter): Promise<boolean> {
     const { store, session } = this;
-    const { clock } = this.runtime;
-    const wantKey = keys.lockWant(ino, session.node);
-    let stuck = { state: '', sinceMs: 0 };
-    for (let lookedMs = clock.monotonicMs(); ;) {
-      const { revision } = await store.cache.read((view) => view.inode(ino));
-      const ahead = this.ahead(lock);
-      if (ahead.length === 0) break;
-      // Publishing is progress: it moves both the inode's revision and its holder's commit marker.
-      const state = ahead
-        .map((claim) => `${claim.revision} ${Math.min(revision, lastCommit(store.cache, claim.node))}`)
-        .join();
-      const nowMs = clock.monotonicMs();
-      if (state !== stuck.state || nowMs - lookedMs > SLOWEST_LOOK_MS) stuck = { state, sinceMs: nowMs };
-      lookedMs = nowMs;
-      if (!this.ownWant(ino)) {
-        const { applied } = await store.attempt({ checks: [], writes: [put(wantKey, this.holder, session.lease)] });
-        if (!applied) return false;
-      } else if (nowMs - stuck.sinceMs >= BREAK_AFTER_MS) {
-        await this.evict(ino, ahead[0]!);
-      } else {
-        await bell.wait(LOOK_EVERY_MS);
-        if (this.ahead(lock).length > 0) await store.cache.barrier();
-      }
+    const wantKey = keys.lockWant(lock.ino, session.node);
+    while (!(await this.awaitTurn(lock, waiter))) {
+      if (!(await store.attempt({ checks: [], writes: [put(wantKey, this.holder, session.lease)] })).applied)
+        return false;
     }
-    const { applied } = await store.attempt(
-      combine(this.plan(lock), { checks: [present(keys.inode(ino))], writes: [remove(wantKey)] }),
-    );
-    return applied;
+    const plan = combine(this.plan(lock), { checks: [present(keys.inode(lock.ino))], writes: [remove(wantKey)] });
+    return (await store.attempt(plan)).applied;
+  }
+
+  /** True once nobody is ahead. False if somebody is, and this run has no place in the queue. */
+  private async awaitTurn(lock: InodeLock, { bell, silence }: Waiter): Promise<boolean> {
+    const { ino } = lock;
+    const { cache } = this.store;
+    const { clock } = this.runtime;
+    const [progress, activity] = [new Stillness(), new Stillness()];
+    for (let outages = 0, lookedMs = clock.monotonicMs(); ;) {
+      const { revision } = await cache.read((view) => view.inode(ino));
+      const ahead = this.ahead(lock);
+      if (ahead.length === 0 || !this.ownWant(ino)) return ahead.length === 0;
+      const nowMs = clock.monotonicMs();
+      if (nowMs - lookedMs > SLOWEST_LOOK_MS) outages++;
+      lookedMs = nowMs;
+      const commits = ahead.map(({ node }) => this.lastCommit(node));
+      if (activity.observe([outages, ...commits].join(), nowMs) >= SILENT_AFTER_MS) silence.resolve();
+      // Publishing is progress too: it moves both the inode's revision and its holder's commit marker.
+      const states = ahead.map((claim, index) => `${claim.revision} ${Math.min(revision, commits[index]!)}`);
+      if (progress.observe([outages, ...states].join(), nowMs) >= BREAK_AFTER_MS) await this.evict(ino, ahead[0]!);
+      else await bell.wait(LOOK_EVERY_MS);
+      if (this.ahead(lock).length > 0) await cache.barrier();
+    }
+  }
+
+  private lastCommit(node: string): number {
+    const markers = this.store.cache.table(keys.COMMITS);
+    return Math.max(...LANES.map((lane) => markers.get(keys.commitMarker(node, lane))?.revision ?? 0));
   }
 
   /** The holders in the way or, if there are none, the first of those who have waited longer. */

@@ -16,6 +16,8 @@ import type { Session } from './join.js';
 
 const POLL_MS = 10;
 const TEND_EVERY_MS = 1000;
+/** After a change of members, time for arenas to be freed or taken back. */
+const SETTLE_MS = 3000;
 
 /** Finds a run its blocks: in its own arenas, in unowned ones, or in those that peers will give up. */
 export class Space {
@@ -23,6 +25,9 @@ export class Space {
   private readonly arenas: Arenas;
   private readonly owned = new Set<number>();
   private readonly shortages = new RangeLock();
+  private tending: Promise<void> = Promise.resolve();
+  private leaving = false;
+  private settlesMs = 0;
 
   constructor(
     private readonly runtime: Runtime,
@@ -34,10 +39,20 @@ export class Space {
   ) {
     this.allocator = new Allocator(usage);
     this.arenas = new Arenas(store, session);
+    for (const family of [keys.MEMBERS, keys.FENCE_CLAIMS] as const) {
+      store.cache.table(family).follow(() => (this.settlesMs = runtime.clock.monotonicMs() + SETTLE_MS));
+    }
   }
 
   async allocate(count: number): Promise<BlockRun[]> {
     return this.allocator.take(count) ?? this.shortages.during(0, 1, () => this.procure(count));
+  }
+
+  /** For when the volume under the device is full: blocks that were written before still have room on it. */
+  async reuseOldBlocks(): Promise<void> {
+    await this.reclaim();
+    await this.catchUp();
+    this.allocator.rewind();
   }
 
   /** Across the whole cluster, but for what peers have yet to publish. */
@@ -52,18 +67,20 @@ export class Space {
   }
 
   /** Answers peers that are short of space, and picks up after earlier runs that end late, until the run ends. */
-  async tend(host: Host): Promise<never> {
+  async tend(host: Host): Promise<void> {
     const bell = new Doorbell(this.runtime);
     this.store.cache.table(keys.ARENA_WANTS).follow(bell.ring);
     for (;;) {
       await bell.wait(this.peerComesFirst() ? POLL_MS : TEND_EVERY_MS);
-      if (this.peerComesFirst()) await this.giveUpOne();
-      await this.takeBack(host);
+      if (this.leaving) return;
+      await (this.tending = this.takeBack(host).then(() => (this.peerComesFirst() ? this.giveUpOne() : undefined)));
     }
   }
 
   /** For a clean leave, once nothing is being written. */
   async giveUpAll(): Promise<void> {
+    this.leaving = true;
+    await this.tending;
     await Promise.all([...this.owned].map((id) => this.giveUp(id)));
   }
 
@@ -97,7 +114,10 @@ export class Space {
 
   private async isExhausted(count: number): Promise<boolean> {
     await this.catchUp();
-    const elsewhere = [...this.arenas.unowned(), ...this.arenas.ofMembers().filter((id) => !this.owned.has(id))];
+    const fencing = this.store.cache.table(keys.FENCE_CLAIMS).all().length > 0;
+    const mayReturn = fencing || this.runtime.clock.monotonicMs() < this.settlesMs;
+    const owned = mayReturn ? this.arenas.ofAnyone() : this.arenas.ofMembers();
+    const elsewhere = [...this.arenas.unowned(), ...owned.filter((id) => !this.owned.has(id))];
     return elsewhere.reduce((sum, id) => sum + this.freeIn(id), this.allocator.available(count)) < count;
   }
 

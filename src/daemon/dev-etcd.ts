@@ -29,6 +29,7 @@ export async function startDevEtcd(runtime: Runtime, directory: string): Promise
   const [url, peerUrl] = (await freeUrls(2)) as [string, string];
   const logPath = join(directory, 'etcd.log');
   const log = createWriteStream(logPath, { flags: 'a' });
+  log.on('error', ({ message }) => runtime.log.warn({ cause: message }, "could not write etcd's log"));
   const args = [
     ...['--name', 'dev', '--data-dir', join(directory, 'etcd'), '--initial-cluster', `dev=${peerUrl}`],
     ...['--listen-client-urls', url, '--advertise-client-urls', url],

@@ -1,4 +1,5 @@
 import { once } from 'node:events';
+import { existsSync } from 'node:fs';
 import { mkdir, stat } from 'node:fs/promises';
 import { createServer, type Server } from 'node:net';
 import { join } from 'node:path';
@@ -45,6 +46,8 @@ export async function dev(
     const access = { endpoints: [etcd.url] };
     const devicePath = join(directory, 'disk');
     if (!(await withEtcd(access, (_, format) => Promise.resolve(format)))) {
+      if (existsSync(devicePath))
+        throw new Refusal(`etcd holds no filesystem for ${devicePath}; delete that file to start afresh`);
       await init(runtime, { access, devicePath, sizeBytes, arenaBytes, force: false });
     }
     while (nodes.length < options.nodes) nodes.push(await startNode(options, nodes.length, etcd.url, devicePath));

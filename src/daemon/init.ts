@@ -15,8 +15,8 @@ import { messageOf, Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { blockFloor } from '../storage/blocks.js';
 import type { Device } from '../storage/device.js';
-import { FileDevice, makeSparseFile } from '../storage/file-device.js';
-import { looksBlank, readLabel, writeLabel } from '../storage/label.js';
+import { makeSparseFile, withDevice } from '../storage/file-device.js';
+import { looksBlank, readLabel, wipeSignatures, writeLabel } from '../storage/label.js';
 import { withEtcd } from './connect.js';
 
 const LEAST_BYTES = 1 << 20;
@@ -36,13 +36,14 @@ export function init(runtime: Runtime, options: InitOptions): Promise<Format> {
   return withEtcd(options.access, async (etcd, existing) => {
     if (existing) throw new Refusal(`etcd already holds filesystem ${existing.uuid}`);
     await prepareFile(options);
-    return withDevice(options.devicePath, (device) => {
+    const format = (device: Device): Promise<Format> => {
       const deviceBytes = blockFloor(options.sizeBytes ?? device.sizeBytes);
       const has = `device ${options.devicePath} has ${device.sizeBytes} bytes`;
       if (deviceBytes > device.sizeBytes) throw new Refusal(`${has}, which is less than --size`);
       if (deviceBytes < LEAST_BYTES) throw new Refusal(`${has}; give a --size of at least 1M`);
-      return makeFilesystem(runtime, etcd, device, { deviceBytes, arenaBytes: options.arenaBytes });
-    });
+      return makeFilesystem(runtime, etcd, device, { deviceBytes, arenaBytes: options.arenaBytes }, options.force);
+    };
+    return withDevice(options.devicePath, format, true);
   });
 }
 
@@ -60,20 +61,11 @@ async function prepareFile({ devicePath, sizeBytes, force }: InitOptions): Promi
     await withDevice(devicePath, async (device) => {
       const label = await readLabel(device);
       const hasPartialBlock = stats.isFile() && stats.size > device.sizeBytes;
-      if (!label && !hasPartialBlock && (await looksBlank(device))) return;
+      if (!label && !hasPartialBlock && (await looksBlank(device, stats.isFile() && stats.blocks > 0))) return;
       throw new Refusal(`device ${devicePath} holds ${label ? `filesystem ${label}` : 'data'}; --force overwrites it`);
     });
   }
   if (sizeBytes !== undefined && (!stats || stats.isFile())) await makeSparseFile(devicePath, sizeBytes);
-}
-
-async function withDevice<T>(path: string, use: (device: Device) => Promise<T>): Promise<T> {
-  const device = await FileDevice.open(path);
-  try {
-    return await use(device);
-  } finally {
-    await device.close();
-  }
 }
 
 /** The label goes first, so that etcd never names a device without one. The claim keeps a second `init` off it. */
@@ -82,6 +74,7 @@ export async function makeFilesystem(
   etcd: Etcd,
   device: Device,
   sizes: Pick<Format, 'deviceBytes' | 'arenaBytes'>,
+  wipe = false,
 ): Promise<Format> {
   const secret = runtime.random.bytes(SECRET_BYTES).toString('hex');
   const format: Format = { version: FORMAT_VERSION, uuid: randomUUID(), ...sizes, secret };
@@ -95,6 +88,7 @@ export async function makeFilesystem(
     ];
     const claim = await etcd.txn(txn(isEmpty, [put(keys.INIT_CLAIM, EMPTY, lease)]));
     if (!claim.succeeded) throw new Refusal('etcd holds keys of a filesystem, or another init is running');
+    if (wipe) await wipeSignatures(device);
     await writeLabel(device, format.uuid);
     const made = await etcd.txn(txn([unchanged(keys.INIT_CLAIM, claim.revision)], firstKeys(runtime, format)));
     if (!made.succeeded) throw new Refusal('labelling the device took too long; run init again with --force');

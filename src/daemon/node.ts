@@ -11,8 +11,6 @@ import { startRun, type NodeParts, type Run } from './run.js';
 /** A log line that says the node is ready. */
 export const SERVING = 'serving';
 
-export type Listener = Pick<RpcServer, 'serve' | 'drain' | 'hangUp'>;
-
 /** Serves one run after another. A run that loses its place in the cluster is dropped, and the node joins anew. */
 export class Node {
   private readonly handles: Handles;
@@ -20,7 +18,7 @@ export class Node {
   constructor(
     private readonly runtime: Runtime,
     private readonly parts: NodeParts,
-    private readonly listener: Listener,
+    private readonly listener: RpcServer,
     private readonly exports: readonly Export[],
   ) {
     this.handles = new Handles(parts.format.secret, exports);

@@ -49,11 +49,11 @@ export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Ru
     parts.cacheLimits,
   );
   // Only after the join, which stops an earlier run from publishing into blocks that look free.
-  const usage = new BlockUsage(lifetime, etcd, format);
+  const usage = new BlockUsage(lifetime, etcd, format, session.node);
   await Promise.all([store.cache.start(), usage.start()]);
   membership.watch(store);
 
-  const history = new History(lifetime, etcd, parts.etcdQuotaBytes, () => store.cache.revision);
+  const history = new History(lifetime, etcd, parts.etcdQuotaBytes, store.cache);
   const fs = new Filesystem(lifetime, { session, store, usage, history, device, timeQueueMs });
   await Promise.all([fs.space.takeBack(host), history.check()]);
   inBackground(history.keep());

@@ -8,7 +8,7 @@ import { formatAddress, RpcServer, type Address } from '../rpc/server.js';
 import { Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import type { Device } from '../storage/device.js';
-import { FileDevice } from '../storage/file-device.js';
+import { withDevice } from '../storage/file-device.js';
 import { readLabel } from '../storage/label.js';
 import { requireFormat, withEtcd } from './connect.js';
 import { Node } from './node.js';
@@ -29,17 +29,17 @@ export interface ServeOptions {
 export function serve(runtime: Runtime, options: ServeOptions, stop: AbortSignal): Promise<void> {
   return withEtcd(options.access, async (etcd, found) => {
     const format = requireFormat(found, options.access);
-    const device = await FileDevice.open(options.devicePath);
-    const server = new RpcServer(runtime);
-    try {
+    await withDevice(options.devicePath, async (device) => {
       await checkDevice(device, options.devicePath, format);
-      const address = formatAddress(await server.listen(options.listen));
-      const parts = { ...options, etcd, device, format, address, host: await linuxHost(), cacheLimits: CACHE_LIMITS };
-      await new Node(runtime, parts, server, options.exports).serve(stop);
-    } finally {
-      server.close();
-      await device.close();
-    }
+      const server = new RpcServer(runtime);
+      try {
+        const address = formatAddress(await server.listen(options.listen));
+        const parts = { ...options, etcd, device, format, address, host: await linuxHost(), cacheLimits: CACHE_LIMITS };
+        await new Node(runtime, parts, server, options.exports).serve(stop);
+      } finally {
+        server.close();
+      }
+    });
   });
 }
 

@@ -20,6 +20,8 @@ import { KEEP_ALIVE, RANGE, TXN, WATCH, type WatchResponse } from './wire.js';
 /** Short, to leave a silent member quickly. It doubles while calls run out of time, so a slow etcd still works. */
 const LEAST_TIMEOUT_MS = 1000;
 const MOST_TIMEOUT_MS = 16_000;
+/** Quick calls must not take it back down before a slow one has had its next try. */
+const RAISED_FOR_MS = 10_000;
 
 const FAULTS: readonly (readonly [RegExp, EtcdFault])[] = [
   [/required revision has been compacted/, 'compacted'],
@@ -31,7 +33,7 @@ const FAULTS: readonly (readonly [RegExp, EtcdFault])[] = [
 export class EtcdClient implements Etcd {
   private readonly members: readonly Member[];
   private current = 0;
-  private timeoutMs = LEAST_TIMEOUT_MS;
+  private raised = { timeoutMs: LEAST_TIMEOUT_MS, untilMs: 0 };
   /** Each ends one watch. A watch on a silent member would only notice at its next ping. */
   private readonly onLeavingMember = new Set<() => void>();
 
@@ -110,17 +112,20 @@ export class EtcdClient implements Etcd {
   }
 
   private async call<T>(send: (member: Member, timeoutMs: number) => Promise<T>): Promise<T> {
-    const { current, timeoutMs } = this;
-    const sentMs = performance.now();
+    const { current, raised } = this;
+    const timeoutMs = performance.now() < raised.untilMs ? raised.timeoutMs : LEAST_TIMEOUT_MS;
     try {
-      const answer = await send(this.members[current]!, timeoutMs);
-      if (performance.now() - sentMs < timeoutMs / 4) this.timeoutMs = Math.max(LEAST_TIMEOUT_MS, timeoutMs / 2);
-      return answer;
+      return await send(this.members[current]!, timeoutMs);
     } catch (error) {
       if (error instanceof EtcdError) throw error;
       const message = messageOf(error);
       const fault = FAULTS.find(([pattern]) => pattern.test(message))?.[1] ?? 'unsure';
-      if (error instanceof GRPCDeadlineExceededError) this.timeoutMs = Math.min(MOST_TIMEOUT_MS, timeoutMs * 2);
+      if (error instanceof GRPCDeadlineExceededError) {
+        this.raised = {
+          timeoutMs: Math.min(MOST_TIMEOUT_MS, timeoutMs * 2),
+          untilMs: performance.now() + RAISED_FOR_MS,
+        };
+      }
       if (fault === 'unsure' && this.current === current) this.leaveMember();
       throw new EtcdError(fault, message);
     }

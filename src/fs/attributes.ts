@@ -7,16 +7,12 @@ import { NO_CHANGE, type Plan } from '../meta/plan.js';
 import { planAttributes, planContents } from '../meta/plans/inode-change.js';
 import type { Store } from '../meta/store.js';
 import { sameTime, type Timestamp } from '../meta/timestamp.js';
-import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { truncate } from '../storage/extent-edit.js';
 import { updateFor, type NewAttributes, type Update } from './attribute-rules.js';
 import type { Caller, Change } from './caller.js';
 import { commitChange } from './changes.js';
 import type { LockedFile } from './locked-file.js';
 import type { LockedFiles } from './locked-files.js';
-
-/** How long a reply that can do without a file's attributes waits for a peer to publish them. */
-const OPTIONAL_RECALL_MS = 100;
 
 export interface SetAttributes {
   readonly ino: Ino;
@@ -28,7 +24,6 @@ export interface SetAttributes {
 /** Reads and sets what `stat` shows. */
 export class Attributes {
   constructor(
-    private readonly runtime: Runtime,
     private readonly store: Store,
     private readonly files: LockedFiles,
     private readonly locks: InodeLocks,
@@ -38,14 +33,11 @@ export class Attributes {
     return this.files.afterRecall(ino, () => this.store.cache.read((view) => this.files.stat(view, ino)));
   }
 
-  /** Undefined if the inode is gone or damaged, or its lock holder is slow to answer. */
+  /** Undefined if the inode is gone or damaged, or its lock holder does not answer. */
   optional(ino: Ino): Promise<Inode | undefined> {
     const inode = this.get(ino).catch(noneIfRefused);
-    if (!this.locks.hasForeignWriter(ino)) return inode;
-    return new Promise((resolve) => {
-      const cancel = this.runtime.clock.after(OPTIONAL_RECALL_MS, () => resolve(undefined));
-      inBackground(inode.then(resolve).finally(cancel));
-    });
+    const silence = this.locks.hasForeignWriter(ino) && this.locks.silence(ino);
+    return silence ? Promise.race([inode, silence.then(() => undefined)]) : inode;
   }
 
   /** The published record. Its type, mode and owner are current even while a peer holds the lock. */
@@ -54,7 +46,12 @@ export class Attributes {
   }
 
   async set(caller: Caller, request: SetAttributes): Promise<Change> {
-    const { ino } = request;
+    const { ino, wanted, guard } = request;
+    if (Object.values(wanted).every((value) => value === undefined)) {
+      const inode = await this.get(ino);
+      checkGuard(inode, guard);
+      return { before: inode, after: inode };
+    }
     if (!isRegular(await this.published(ino))) return this.commit(caller, request, (plan) => plan);
     return this.files.use(ino, 'exclusive', (file) =>
       file.turns.during(0, Infinity, () => {
@@ -78,6 +75,9 @@ export class Attributes {
   /** Queues the change if it comes down to times, which nobody enforces. */
   private async queueTimes(caller: Caller, file: LockedFile, request: SetAttributes): Promise<Change | undefined> {
     if (this.files.timeQueueMs === 0) return undefined;
+    // The mode or owner may be as asked only because an earlier copy of this request made it so.
+    const { mode, uid, gid } = request.wanted;
+    if ((mode ?? uid ?? gid) !== undefined && (await this.store.resultOf(caller.id))) return undefined;
     const change = this.store.cache.read((view) => {
       const before = this.files.stat(view, request.ino);
       const update = this.updateFor(caller, before, request);
@@ -133,7 +133,11 @@ export class Attributes {
   }
 
   private updateFor(caller: Caller, inode: Inode, { wanted, guard }: SetAttributes): Update {
-    if (guard && !sameTime(guard, inode.ctime)) throw new FsError('ECHANGED');
+    checkGuard(inode, guard);
     return updateFor(caller, inode, wanted, this.store.timestamps.next(inode.ctime));
   }
+}
+
+function checkGuard({ ctime }: Inode, guard: Timestamp | undefined): void {
+  if (guard && !sameTime(guard, ctime)) throw new FsError('ECHANGED');
 }

@@ -15,10 +15,12 @@ export interface Request extends Credentials {
   readonly id?: string;
   /** Whether the connection that it came on is closed. */
   readonly isAbandoned: () => boolean;
+  /** When a stall of that connection began, if the request has sat through one. */
+  readonly stalledSinceMs?: () => number | undefined;
 }
 
 /** A request that `Filesystem.admit` has let in, so the cache shows all that was acknowledged before it. */
-export interface Caller extends Request {
+export interface Caller extends Omit<Request, 'isAbandoned' | 'stalledSinceMs'> {
   /** Throws `Ended` if it is too late to carry the request out. Call it just before each change. */
   readonly assertCurrent: () => void;
 }

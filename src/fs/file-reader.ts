@@ -35,8 +35,12 @@ export class FileReader {
     await this.cache.read((view) => requireContents(caller, view.inode(ino).value, READ));
     const contents = await this.files.afterRecall(ino, () => this.readChecked(ino, offset, length, TRIES_WITHOUT_LOCK));
     if (contents) return contents;
-    const underLock = async (): Promise<Contents> => (await this.readChecked(ino, offset, length, Infinity))!;
-    return this.files.use(ino, 'shared', (file) => file.turns.during(offset, offset + length, underLock));
+    return this.files.use(ino, 'shared', (file) =>
+      file.turns.during(0, Infinity, async () => {
+        await file.publish();
+        return (await this.readChecked(ino, offset, length, Infinity))!;
+      }),
+    );
   }
 
   /** Undefined if the file's blocks changed beneath each of its tries. */

@@ -7,6 +7,7 @@ import { NO_CHANGE } from '../meta/plan.js';
 import { planAttributes } from '../meta/plans/inode-change.js';
 import { allFinished } from '../runtime/waiting.js';
 import { BLOCK_BYTES, blockCeil, blockFloor, type BlockRun } from '../storage/blocks.js';
+import { DiskError } from '../storage/disk.js';
 import type { Span } from '../storage/spans.js';
 import { MAX_FILE_BYTES } from './attribute-rules.js';
 import type { Caller } from './caller.js';
@@ -39,19 +40,25 @@ export class FileWriter {
 
   async write(caller: Caller, write: Write): Promise<Written> {
     const { ino, offset, data } = write;
-    const { store, history } = this.parts;
-    const inode = await store.cache.read((view) => view.inode(ino).value);
-    requireContents(caller, inode, WRITE);
-    if (offset + data.length > MAX_FILE_BYTES) throw new FsError('EFBIG');
-    if (data.length === 0) return this.unchanged(ino);
-    history.requireRoom();
-    for (;;) {
-      const written = await this.files.use(ino, 'exclusive', async (file) => {
-        caller.assertCurrent();
-        if (modeAfterWrite(caller, inode) !== inode.mode) await this.dropPrivileges(caller, file);
-        return this.writeLocked(file, write);
-      });
-      if (written) return written;
+    const { store, history, space } = this.parts;
+    for (let hasRewound = false; ;) {
+      const inode = await store.cache.read((view) => view.inode(ino).value);
+      requireContents(caller, inode, WRITE);
+      if (offset + data.length > MAX_FILE_BYTES) throw new FsError('EFBIG');
+      if (data.length === 0) return this.unchanged(ino);
+      history.requireRoom();
+      try {
+        const written = await this.files.use(ino, 'exclusive', async (file) => {
+          caller.assertCurrent();
+          if (modeAfterWrite(caller, inode) !== inode.mode) await this.dropPrivileges(caller, file);
+          return this.writeLocked(caller, file, write);
+        });
+        if (written) return written;
+      } catch (error) {
+        if (!(error instanceof DiskError && error.full) || hasRewound) throw error;
+        await space.reuseOldBlocks();
+        hasRewound = true;
+      }
     }
   }
 
@@ -67,11 +74,15 @@ export class FileWriter {
     return { before: inode, after: inode, verifier: verifier.current };
   }
 
-  /** Undefined if the data may have been lost on the way, and must be written again. */
-  private async writeLocked(file: LockedFile, { ino, offset, data, stable }: Write): Promise<Written | undefined> {
+  /** Undefined if it must be written again, as when the data may have been lost on the way. */
+  private async writeLocked(
+    caller: Caller,
+    file: LockedFile,
+    { ino, offset, data, stable }: Write,
+  ): Promise<Written | undefined> {
     const { store, verifier } = this.parts;
     let written = await file.turns.during(blockFloor(offset), blockCeil(offset + data.length), () =>
-      this.place(file, offset, data),
+      this.place(caller, file, offset, data),
     );
     if (!written) return undefined;
     if (stable || file.isOverfull) await file.publish();
@@ -86,7 +97,7 @@ export class FileWriter {
   }
 
   /** Puts the data into new blocks, and those into the file's pending changes. */
-  private async place(file: LockedFile, offset: number, data: Buffer): Promise<Written | undefined> {
+  private async place(caller: Caller, file: LockedFile, offset: number, data: Buffer): Promise<Written | undefined> {
     const { store, disk, space, allocator } = this.parts;
     const { ino } = file.lock;
     const verifier = this.parts.verifier.current;
@@ -101,7 +112,10 @@ export class FileWriter {
       );
       written = await store.cache.read((view) => {
         const before = this.files.stat(view, ino);
-        if (verifier !== this.parts.verifier.current) return undefined;
+        // The mode or owner may have changed while the write waited for its turn.
+        requireContents(caller, before, WRITE);
+        if (verifier !== this.parts.verifier.current || modeAfterWrite(caller, before) !== before.mode)
+          return undefined;
         const now = store.timestamps.next(before.ctime);
         file.record(spans, { mtime: now, ctime: now });
         return { before, after: this.files.stat(view, ino), verifier };
@@ -129,6 +143,7 @@ export class FileWriter {
     const { store } = this.parts;
     await store.commit((view) => {
       const inode = view.inode(file.lock.ino);
+      requireContents(caller, inode.value, WRITE);
       const mode = modeAfterWrite(caller, inode.value);
       if (mode === inode.value.mode) return NO_CHANGE;
       return file.guard(planAttributes(inode, { mode, ctime: store.timestamps.next(file.over(inode.value).ctime) }));

@@ -52,7 +52,10 @@ export class Filesystem {
   private readonly files: LockedFiles;
   private readonly stalls: StallWatch;
 
-  constructor(runtime: Runtime, { session, store, usage, history, device, timeQueueMs }: Foundation) {
+  constructor(
+    private readonly runtime: Runtime,
+    { session, store, usage, history, device, timeQueueMs }: Foundation,
+  ) {
     const locks = new InodeLocks(runtime, store, session);
     const disk = new Disk(runtime, device, () => this.files.dropUnflushed());
     const space = new Space(runtime, store, usage, session, async () => {
@@ -69,9 +72,9 @@ export class Filesystem {
     this.store = store;
     this.disk = disk;
     this.space = space;
-    this.stalls = new StallWatch(runtime, store.cache, session.node);
+    this.stalls = new StallWatch(runtime.clock, store.cache, session.node);
     this.files = new LockedFiles(runtime, parts, locks, this.stalls, timeQueueMs);
-    this.attributes = new Attributes(runtime, store, this.files, locks);
+    this.attributes = new Attributes(store, this.files, locks);
     this.directories = new Directories(store.cache);
     this.namespace = new Namespace(store, history, this.files, this.attributes);
     this.reader = new FileReader(store.cache, disk, this.files);
@@ -82,15 +85,14 @@ export class Filesystem {
 
   /** Waits until the cache shows every change that any node acknowledged before the request came. */
   async admit(request: Request): Promise<Caller> {
-    const { stalls } = this;
-    const arrival = stalls.arrival();
+    const arrivedMs = this.runtime.clock.monotonicMs();
     await this.store.cache.barrier();
-    stalls.waited(arrival);
     const assertCurrent = (): void => {
       if (request.isAbandoned()) throw new Ended('its client hung up');
-      stalls.assertCurrent(arrival);
+      this.stalls.assertCurrent(arrivedMs, request.stalledSinceMs?.());
     };
-    return { ...request, assertCurrent };
+    const { uid, gid, groups, root, id } = request;
+    return { uid, gid, groups, root, id, assertCurrent };
   }
 
   async capacity(): Promise<Capacity> {

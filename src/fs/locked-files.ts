@@ -1,8 +1,8 @@
 import type { InodeLock, InodeLocks } from '../cluster/inode-locks.js';
 import type { StallWatch } from '../cluster/stall-watch.js';
-import { ABSENT } from '../etcd/etcd.js';
 import type { View } from '../meta/cache/view.js';
 import { FsError, isErrno } from '../meta/fs-error.js';
+import { counterTooLow } from '../meta/inode-numbers.js';
 import type { Inode } from '../meta/inode.js';
 import type { Ino, LockMode } from '../meta/keys.js';
 import type { Plan } from '../meta/plan.js';
@@ -22,6 +22,7 @@ interface Tenure {
   /** Settles when the lock has been taken, or cannot be. */
   locked: Promise<void>;
   held: boolean;
+  recalled?: true;
   users: number;
   lastUsedSweep: number;
   unused?: Deferred<void>;
@@ -87,6 +88,7 @@ export class LockedFiles {
 
   /** Lets the lock of a new file ride its create. `create` commits the plan with its own, or does not. */
   async createLocked<T>(ino: Ino, create: (lock: Plan) => Promise<T>): Promise<T> {
+    if (this.tenures.has(ino)) throw counterTooLow(ino);
     const lock = this.locks.name(ino, 'exclusive');
     const created = create(this.locks.plan(lock));
     this.begin(lock, () => created);
@@ -139,7 +141,11 @@ export class LockedFiles {
     const tenure = this.tenures.get(ino);
     if (!tenure?.held) return;
     if (!this.locks.holds(tenure.file.lock)) this.lose(tenure);
-    else if (this.locks.isRecalled(ino)) inBackground(this.end(tenure));
+    else if (!tenure.recalled && this.locks.isRecalled(ino)) {
+      tenure.recalled = true;
+      inBackground(this.locks.plead(tenure.file.lock));
+      inBackground(this.end(tenure));
+    }
   }
 
   private lose(tenure: Tenure): void {
@@ -148,8 +154,7 @@ export class LockedFiles {
     if ((users > 0 || file.hasData) && !store.cache.knowsRemoved(file.lock.ino)) {
       this.runtime.log.warn({ ino: file.lock.ino }, 'lost a lock; clients will resend their unstable writes');
       if (file.hasData) verifier.change();
-      // A peer breaks only the lock of a node that it found stuck.
-      this.stalls.stalledSince(ABSENT);
+      this.stalls.lockWasBroken();
     }
     file.lose();
     this.forget(tenure);

@@ -1,7 +1,7 @@
 import type { View } from '../meta/cache/view.js';
 import { FsError } from '../meta/fs-error.js';
 import type { History } from '../meta/history.js';
-import { InodeNumbers } from '../meta/inode-numbers.js';
+import { counterTooLow, InodeNumbers } from '../meta/inode-numbers.js';
 import { FileType, isDirectory, isRegular, type Inode } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import type { Ino } from '../meta/keys.js';
@@ -63,7 +63,7 @@ export class Namespace {
       commitChange(this.store, caller, [place.directory], (view, retrying) => {
         const existing = this.existing(view, caller, creation);
         if (existing) return { ...NO_CHANGE, result: existing };
-        if (retrying && view.record(ino)) throw new FsError('EIO', `inode ${ino} exists: the inode counter is too low`);
+        if (retrying && view.record(ino)) throw counterTooLow(ino);
         return { ...combine(this.planNew(view, caller, creation, ino), lock), result: ino };
       });
     const { result, plan, changes } = await (type === FileType.regular

@@ -50,6 +50,6 @@ export function unprivileged(mode: number): number {
 }
 
 /** The mode of a file once `who` has changed its contents. */
-export function modeAfterWrite(who: Credentials, { mode }: Inode): number {
-  return isRoot(who) ? mode : unprivileged(mode);
+export function modeAfterWrite(who: Credentials, { mode, gid }: Inode): number {
+  return isRoot(who) ? mode : unprivileged(inGroup(who, gid) ? mode : mode & ~SETGID);
 }

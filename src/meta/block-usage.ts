@@ -1,15 +1,20 @@
-import type { Etcd, KeyValue, Revision, WatchEvent } from '../etcd/etcd.js';
+import type { Etcd, KeyValue, LeaseId, Revision, WatchEvent } from '../etcd/etcd.js';
 import { Feed } from '../etcd/feed.js';
 import { patiently, scan } from '../etcd/patience.js';
-import { get } from '../etcd/requests.js';
-import type { Runtime } from '../runtime/runtime.js';
+import { put, txn } from '../etcd/requests.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { sleep } from '../runtime/waiting.js';
 import { BlockBitmap } from '../storage/block-bitmap.js';
 import { blocksOf, type BlockRun } from '../storage/blocks.js';
 import { LABEL_BLOCKS } from '../storage/label.js';
 import type { Format } from './format.js';
 import { FsError } from './fs-error.js';
+import * as keys from './keys.js';
 import { EXTENTS, HEAD } from './keys.js';
-import { decodeExtent } from './records.js';
+import { decodeExtent, EMPTY } from './records.js';
+
+const LONGEST_SCAN_SECONDS = 120;
+const WATCH_STARTS_WITHIN_MS = 1000;
 
 /**
  * Which blocks of the device some extent names. It has a watch of its own, because only an extent's previous value
@@ -23,6 +28,7 @@ export class BlockUsage {
     private readonly runtime: Runtime,
     private readonly etcd: Etcd,
     private readonly format: Format,
+    private readonly node: string,
   ) {
     this.feed = new Feed(runtime, etcd, {
       range: { key: EXTENTS, end: `${HEAD}\0` },
@@ -42,14 +48,26 @@ export class BlockUsage {
   }
 
   private async reload(): Promise<Revision> {
-    const { revision } = await patiently(this.runtime, () => this.etcd.get(get(HEAD)));
+    const { lease, revision } = await patiently(this.runtime, () => this.holdHistory());
     const referenced = new BlockBitmap();
     referenced.add({ first: 0, count: LABEL_BLOCKS });
     for await (const page of scan(this.runtime, this.etcd, EXTENTS, revision)) {
       for (const extent of page) referenced.add(this.blocksOf(extent));
     }
     this.referenced = referenced;
+    inBackground(this.releaseHistory(lease));
     return revision;
+  }
+
+  /** Nodes compact no further than this key. A scan may take longer than they keep history when etcd is filling. */
+  private async holdHistory(): Promise<{ lease: LeaseId; revision: Revision }> {
+    const lease = await this.etcd.grantLease(LONGEST_SCAN_SECONDS);
+    return { lease, revision: (await this.etcd.txn(txn([], [put(keys.scan(this.node), EMPTY, lease)]))).revision };
+  }
+
+  private async releaseHistory(lease: LeaseId): Promise<void> {
+    await sleep(this.runtime, WATCH_STARTS_WITHIN_MS);
+    await patiently(this.runtime, () => this.etcd.revokeLease(lease));
   }
 
   private apply(events: readonly WatchEvent[]): boolean {

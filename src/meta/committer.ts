@@ -12,7 +12,7 @@ import { encodeDirectoryTimes } from './records.js';
 import type { Timestamps } from './timestamp.js';
 
 /** Two in flight, so that the node builds one batch while etcd syncs the other. */
-const LANES = [0, 1];
+export const LANES = [0, 1];
 /** Bounds the search for plans that fit a batch when many conflict. */
 const MOST_PASSED_OVER = 128;
 

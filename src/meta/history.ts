@@ -1,7 +1,9 @@
 import { ABSENT, EtcdError, type Etcd, type Revision } from '../etcd/etcd.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { repeat } from '../runtime/waiting.js';
+import type { Cache } from './cache/cache.js';
 import { FsError } from './fs-error.js';
+import { SCANS } from './keys.js';
 
 const CHECK_INTERVAL_MS = 1000;
 /** How much history is kept, and how often the rest is dropped. */
@@ -22,7 +24,7 @@ export class History {
     private readonly runtime: Runtime,
     private readonly etcd: Etcd,
     private readonly quotaBytes: number,
-    private readonly revision: () => Revision,
+    private readonly cache: Pick<Cache, 'revision' | 'table'>,
   ) {}
 
   /** Called before anything that adds names or data. */
@@ -36,7 +38,7 @@ export class History {
 
   async check(): Promise<void> {
     const { clock, log } = this.runtime;
-    this.samples.push({ atMs: clock.monotonicMs(), revision: this.revision() });
+    this.samples.push({ atMs: clock.monotonicMs(), revision: this.cache.revision });
     try {
       const usedBytes = await this.etcd.usedBytes();
       const full = usedBytes >= this.quotaBytes * FULL_SHARE;
@@ -54,8 +56,10 @@ export class History {
     const nowMs = this.runtime.clock.monotonicMs();
     if (nowMs - this.compacted.atMs < everyMs) return;
     const old = this.samples.splice(0, this.samples.findLastIndex(({ atMs }) => nowMs - atMs >= keptMs) + 1).at(-1);
-    if (!old || old.revision <= this.compacted.revision) return;
-    this.compacted = { atMs: nowMs, revision: old.revision };
-    await this.etcd.compact(old.revision);
+    const scans = this.cache.table(SCANS).all();
+    const revision = Math.min(old?.revision ?? ABSENT, ...scans.map((scan) => scan.revision)) as Revision;
+    if (revision <= this.compacted.revision) return;
+    this.compacted = { atMs: nowMs, revision };
+    await this.etcd.compact(revision);
   }
 }

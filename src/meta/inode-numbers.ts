@@ -1,10 +1,14 @@
 import { put, unchanged } from '../etcd/requests.js';
+import { FsError } from './fs-error.js';
 import { INODE_COUNTER, ROOT_INO, type Ino } from './keys.js';
 import { encodeUint64 } from './records.js';
 import type { Store } from './store.js';
 
 export const FIRST_FREE_INO = ROOT_INO + 1;
 const NUMBERS_PER_RESERVATION = 1024;
+
+export const counterTooLow = (ino: Ino): FsError =>
+  new FsError('EIO', `inode ${ino} exists: the inode counter is too low`);
 
 /** Hands out inode numbers from blocks reserved in etcd. What a run leaves unused is never used. */
 export class InodeNumbers {

@@ -43,10 +43,6 @@ export const typeOf = ({ mode }: Pick<Inode, 'mode'>): FileType => (mode & TYPE_
 export const isDirectory = (inode: Pick<Inode, 'mode'>): boolean => typeOf(inode) === FileType.directory;
 export const isRegular = (inode: Pick<Inode, 'mode'>): boolean => typeOf(inode) === FileType.regular;
 
-export function isDirectoryRecord(bytes: Buffer): boolean {
-  return bytes.length >= SHORT_RECORD_BYTES && isDirectory({ mode: bytes.readUInt32BE(24) });
-}
-
 export function encodeInode(inode: Inode): Buffer {
   const bytes = Buffer.allocUnsafe(RECORD_BYTES);
   writeInt64(bytes, inode.ino, 0);

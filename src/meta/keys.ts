@@ -68,6 +68,9 @@ export const COMMITS = 'commit:';
 export const commitMarker = (node: string, lane: number): Key => `commit:${node}/${lane}`;
 export const commitRefusals = (node: string, lane: number): Key => `commit:${node}/${lane}/`;
 
+export const SCANS = 'scan:';
+export const scan = (node: string): Key => `scan:${node}`;
+
 export const done = (request: string): Key => `done:${request}`;
 
 /** `inode:` of `inode:7`. Empty for a key with no colon. */

@@ -11,6 +11,8 @@ import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
 const MOST_HANDLE_BYTES = 64;
 const MOST_SECONDS = 2 ** 32 - 1;
 const NANOS_PER_SECOND = 1e9;
+/** What chown takes for "leave it". */
+const NO_ID = 2 ** 32 - 1;
 const MAJORS = 2 ** 12;
 const MINORS = 2 ** 20;
 
@@ -49,7 +51,7 @@ export function readNewAttributes(args: XdrReader): NewAttributes {
   const [atime, mtime] = [readNewTime(args), readNewTime(args)];
   if ([atime, mtime].some((time) => typeof time === 'object' && time.nanos >= NANOS_PER_SECOND))
     throw new FsError('EINVAL');
-  return { mode, uid, gid, size, atime, mtime };
+  return { mode, uid: uid === NO_ID ? undefined : uid, gid: gid === NO_ID ? undefined : gid, size, atime, mtime };
 }
 
 /** specdata3, packed into 32 bits as Linux does it. */

@@ -64,14 +64,10 @@ export const readlink: Procedure = {
 
 export const read: Procedure = {
   effect: 'reads',
-  async run({ fs, caller, ino }, args) {
-    const [offset, count] = [args.uint64(), args.uint32()];
-    const { data, inode } = await fs.reader.read(
-      caller,
-      ino,
-      Math.min(offset, MAX_FILE_BYTES),
-      Math.min(count, MOST_TRANSFER_BYTES),
-    );
+  async run({ fs, caller, ino, reserve }, args) {
+    const [offset, count] = [Math.min(args.uint64(), MAX_FILE_BYTES), Math.min(args.uint32(), MOST_TRANSFER_BYTES)];
+    await reserve(count);
+    const { data, inode } = await fs.reader.read(caller, ino, offset, count);
     const atEnd = offset + data.length >= inode.size;
     return ok((body) => body.optionalAttributes(inode).xdr.uint32(data.length).bool(atEnd).opaque(data));
   },

@@ -26,19 +26,21 @@ function readCookie(args: XdrReader): bigint {
 
 /** `nameBytes` is a wish, and bounds the entries without their extras. `replyBytes` is a limit. */
 async function list(
-  { fs, caller, ino }: Context,
+  { fs, caller, ino, reserve }: Context,
   cookie: bigint,
   nameBytes: number,
   replyBytes: number,
   extraBytes: number,
 ): Promise<Listing> {
+  const mostBytes = Math.min(replyBytes, MOST_TRANSFER_BYTES);
+  await reserve(mostBytes);
   const listing = await fs.directories.list(caller, ino, cookie, () => {
     let [names, reply] = [0, FIXED_BYTES];
     return (name) => {
       const isFirst = names === 0;
       names += entryBytes(name);
       reply += entryBytes(name) + extraBytes;
-      return (isFirst || names <= nameBytes) && reply <= Math.min(replyBytes, MOST_TRANSFER_BYTES);
+      return (isFirst || names <= nameBytes) && reply <= mostBytes;
     };
   });
   if (listing.entries.length === 0 && !listing.isLast) throw new NfsError(Status.tooSmall);

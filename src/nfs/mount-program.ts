@@ -20,8 +20,8 @@ export class MountProgram implements Program {
     () => undefined,
     (call, reply) => this.mount(call, reply),
     (_, reply) => void reply.list(this.mounts, (xdr, { client, path }) => xdr.string(client).string(path)),
-    ({ peer, args }) => this.unmount(peer.address, args.string(MOST_PATH_BYTES)),
-    ({ peer }) => this.unmount(peer.address),
+    ({ exchange, args }) => this.unmount(exchange.peer.address, args.string(MOST_PATH_BYTES)),
+    ({ exchange }) => this.unmount(exchange.peer.address),
     (_, reply) => this.listExports(reply),
   ];
   private mounts: { readonly client: string; readonly path: string }[] = [];
@@ -35,7 +35,7 @@ export class MountProgram implements Program {
 
   private async mount(call: Call, reply: XdrWriter): Promise<void> {
     const path = call.args.string(MOST_PATH_BYTES);
-    const { address: client, port } = call.peer;
+    const { address: client, port } = call.exchange.peer;
     try {
       const handle = await this.resolve(call, path);
       const flavors = [AUTH_UNIX, AUTH_NULL];
@@ -51,7 +51,7 @@ export class MountProgram implements Program {
   }
 
   /** Through the deepest export that holds the path and admits the client. */
-  private async resolve({ peer, credential }: Call, text: string): Promise<Buffer> {
+  private async resolve({ exchange: { peer }, credential }: Call, text: string): Promise<Buffer> {
     const path = splitPath(text);
     const holding = this.exports.filter((within) => within.path.every((name, depth) => name === path[depth]));
     for (const within of holding.sort((a, b) => b.path.length - a.path.length)) {

@@ -76,7 +76,8 @@ export class NfsProgram implements Program {
     }
   }
 
-  private async admit({ peer, credential, args }: Call, id: string | undefined): Promise<Context> {
+  private async admit({ exchange, credential, args }: Call, id: string | undefined): Promise<Context> {
+    const { peer, stalledSinceMs, reserve } = exchange;
     const { fs, handles } = this;
     const target = handles.open(readHandle(args));
     const rule = this.ruleFor(target.export, peer);
@@ -84,7 +85,16 @@ export class NfsProgram implements Program {
     const { uid, gid, groups } = credentialsUnder(rule, credential);
     return {
       fs,
-      caller: await fs.admit({ uid, gid, groups, root: target.export.path, id, isAbandoned: peer.isGone }),
+      caller: await fs.admit({
+        uid,
+        gid,
+        groups,
+        root: target.export.path,
+        id,
+        isAbandoned: peer.isGone,
+        stalledSinceMs,
+      }),
+      reserve,
       ino: target.ino,
       readOnly: rule.readOnly,
       issue: (ino) => handles.issue(target.export, ino),
@@ -105,7 +115,7 @@ export class NfsProgram implements Program {
 }
 
 /** Leaves out the port, which a client may change when it connects again. */
-function identify({ peer, xid, credential, args }: Call, procedure: number): string {
+function identify({ exchange, xid, credential, args }: Call, procedure: number): string {
   const content = Buffer.concat([Buffer.from(`${procedure} ${credential?.uid} `), args.rest()]);
-  return `${peer.address}/${xid}/${hash('sha256', content).slice(0, 16)}`;
+  return `${exchange.peer.address}/${xid}/${hash('sha256', content).slice(0, 16)}`;
 }

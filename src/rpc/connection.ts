@@ -1,40 +1,53 @@
 import type { Socket } from 'node:net';
-import { Ended, type Runtime } from '../runtime/runtime.js';
-import { answer, type Peer, type Program } from './message.js';
+import { crash, Ended, type Runtime } from '../runtime/runtime.js';
+import { deferred, type Deferred } from '../runtime/waiting.js';
+import { Backlog } from './backlog.js';
+import { answer, type Exchange, type Peer, type Program } from './message.js';
 import { FramingError, markRecord, RecordReader } from './record-marking.js';
 
 /** A 1 MiB transfer and its headers. */
-export const MOST_RECORD_BYTES = (1 << 20) + 4096;
+const MOST_RECORD_BYTES = (1 << 20) + 4096;
 /** Past any of these, the client's calls wait in its socket. */
 const MOST_CALLS = 128;
 const MOST_CALL_BYTES = 32 << 20;
-const MOST_UNSENT_BYTES = 8 << 20;
+const MOST_REPLY_BYTES = 16 << 20;
+
+export interface Owner {
+  /** Counts a call until the returned function is called. */
+  track(): () => void;
+  /** Tells every connection if the process has been frozen, and returns the monotonic time. */
+  beat(): number;
+}
 
 /** One client's socket. Its calls run side by side, and each is answered when it is done. */
 export class Connection {
+  readonly backlog = new Backlog();
   private readonly records = new RecordReader(MOST_RECORD_BYTES);
   private readonly peer: Peer;
   private programs: readonly Program[] | undefined;
   private calls = 0;
   private callBytes = 0;
+  /** For large replies that are being made. */
+  private reservedBytes = 0;
+  private readonly reserving: { readonly bytes: number; readonly granted: Deferred<void> }[] = [];
   private corked = false;
   private hasSentAll = false;
 
   constructor(
     private readonly runtime: Runtime,
     private readonly socket: Socket,
-    /** Counts a call until the returned function is called. */
-    private readonly track: () => () => void,
+    private readonly owner: Owner,
   ) {
     const address = (socket.remoteAddress ?? '').replace(/^::ffff:(?=.*\.)/, '');
     this.peer = { address, port: socket.remotePort ?? 0, isGone: () => socket.destroyed };
     socket.on('error', () => socket.destroy());
-    socket.on('drain', () => this.pump());
+    socket.on('drain', () => this.pump()).on('close', () => this.pump());
     socket.on('end', () => {
       this.hasSentAll = true;
       this.pump();
     });
     socket.on('data', (chunk: Buffer) => {
+      this.backlog.received(owner.beat());
       this.records.push(chunk);
       this.pump();
     });
@@ -50,39 +63,69 @@ export class Connection {
     this.socket.destroy();
   }
 
-  private get hasRoom(): boolean {
-    return (
-      this.calls < MOST_CALLS && this.callBytes < MOST_CALL_BYTES && this.socket.writableLength < MOST_UNSENT_BYTES
-    );
+  private get hasReplyRoom(): boolean {
+    return this.reservedBytes + this.socket.writableLength < MOST_REPLY_BYTES;
   }
 
   private pump(): void {
-    const { socket, programs } = this;
+    const { socket, backlog } = this;
+    const programs = socket.destroyed ? undefined : this.programs;
+    const nowMs = this.owner.beat();
+    this.grantReservations();
     try {
-      while (programs && this.hasRoom && !socket.destroyed) {
+      while (programs && this.calls < MOST_CALLS && this.callBytes < MOST_CALL_BYTES && this.hasReplyRoom) {
+        backlog.reading(nowMs);
         const record = this.records.next();
-        if (record) void this.handle(programs, record);
+        if (record) void this.handle(programs, record, nowMs);
         else return void (this.hasSentAll && this.calls === 0 ? socket.end() : socket.resume());
       }
+      backlog.paused(nowMs);
       socket.pause();
     } catch (error) {
       this.fail(error);
     }
   }
 
-  private async handle(programs: readonly Program[], record: Buffer): Promise<void> {
-    const untrack = this.track();
+  private grantReservations(): void {
+    // A node that is stopping does not wait for a client that is not reading.
+    while (this.reserving.length > 0 && (this.hasReplyRoom || !this.programs || this.socket.destroyed)) {
+      const { bytes, granted } = this.reserving.shift()!;
+      if (this.hasReplyRoom && !this.socket.destroyed) granted.resolve();
+      else granted.reject(new Ended('its reply had no room'));
+      this.reservedBytes += bytes;
+    }
+  }
+
+  private async handle(programs: readonly Program[], record: Buffer, arrivedMs: number): Promise<void> {
+    const untrack = this.owner.track();
+    let reserved = 0;
+    const exchange: Exchange = {
+      peer: this.peer,
+      stalledSinceMs: () => {
+        this.owner.beat();
+        return this.backlog.stalledSinceMs(arrivedMs);
+      },
+      reserve: (bytes) => this.reserve((reserved = bytes)),
+    };
     this.calls++;
     this.callBytes += record.length;
     try {
-      this.send((await answer(programs, this.peer, record)).parts());
+      this.send((await answer(programs, exchange, record)).parts());
     } catch (error) {
       this.fail(error);
     }
     this.calls--;
     this.callBytes -= record.length;
+    this.reservedBytes -= reserved;
     untrack();
     this.pump();
+  }
+
+  private reserve(bytes: number): Promise<void> {
+    const granted = deferred<void>();
+    this.reserving.push({ bytes, granted });
+    this.grantReservations();
+    return granted.promise;
   }
 
   /** The replies of one turn of the event loop leave in one write. */
@@ -103,11 +146,7 @@ export class Connection {
 
   /** A call with no known outcome gets no answer: the client connects again and resends it under the same XID. */
   private fail(error: unknown): void {
-    // Anything else is a broken invariant, and what the node holds in memory can no longer be trusted.
-    if (!(error instanceof FramingError || error instanceof Ended))
-      return queueMicrotask(() => {
-        throw error;
-      });
+    if (!(error instanceof FramingError || error instanceof Ended)) return crash(error);
     if (!this.socket.destroyed)
       this.runtime.log.warn({ client: this.peer.address, cause: error.message }, 'closed a connection');
     this.close();

@@ -32,8 +32,17 @@ export interface Peer {
   readonly isGone: () => boolean;
 }
 
-export interface Call {
+/** What a call has from its connection. */
+export interface Exchange {
   readonly peer: Peer;
+  /** When a stall began that the call has sat through, if any did, on the monotonic clock. */
+  readonly stalledSinceMs: () => number | undefined;
+  /** Waits until the connection has room for a large reply. At most once for a call. */
+  readonly reserve: (bytes: number) => Promise<void>;
+}
+
+export interface Call {
+  readonly exchange: Exchange;
   readonly xid: number;
   /** Undefined for AUTH_NULL. */
   readonly credential: UnixCredential | undefined;
@@ -51,7 +60,7 @@ export interface Program {
 }
 
 /** Answers one record. The reply begins with room for its record mark. */
-export async function answer(programs: readonly Program[], peer: Peer, record: Buffer): Promise<XdrWriter> {
+export async function answer(programs: readonly Program[], exchange: Exchange, record: Buffer): Promise<XdrWriter> {
   const args = new XdrReader(record);
   if (record.length < 6 * 4) throw new FramingError('a record too short to be a call');
   const xid = args.uint32();
@@ -72,7 +81,7 @@ export async function answer(programs: readonly Program[], peer: Peer, record: B
   if (!handler) return accepted(xid, Accept.noProcedure);
   try {
     const reply = accepted(xid, Accept.success);
-    await handler({ peer, xid, credential, args }, reply);
+    await handler({ exchange, xid, credential, args }, reply);
     return reply;
   } catch (error) {
     if (error instanceof XdrError) return accepted(xid, Accept.garbageArguments);

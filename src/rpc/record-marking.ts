@@ -40,7 +40,7 @@ export class RecordReader {
         if (this.input.length === 0) return undefined;
         this.append(this.take(this.fragmentLeft));
       }
-      if (this.isLast) return this.finish(this.record?.subarray(0, this.recordBytes) ?? Buffer.alloc(0));
+      if (this.isLast) return this.finish(this.assembled());
       this.markBytes = 0;
     }
   }
@@ -63,6 +63,12 @@ export class RecordReader {
     this.record ??= Buffer.allocUnsafe(this.isLast ? this.fragmentLeft : this.mostRecordBytes);
     this.recordBytes += piece.copy(this.record, this.recordBytes);
     this.fragmentLeft -= piece.length;
+  }
+
+  /** A short record must not keep the room that was made for the longest. */
+  private assembled(): Buffer {
+    const { record = Buffer.alloc(0), recordBytes } = this;
+    return record.length === recordBytes ? record : Buffer.from(record.subarray(0, recordBytes));
   }
 
   private finish(record: Buffer): Buffer {

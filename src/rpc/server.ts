@@ -1,13 +1,18 @@
 import { once } from 'node:events';
-import { createServer, type AddressInfo } from 'node:net';
+import { createServer, type AddressInfo, type Server, type Socket } from 'node:net';
 import { messageOf, Refusal } from '../runtime/refusal.js';
-import type { Runtime } from '../runtime/runtime.js';
-import { deferred, type Deferred } from '../runtime/waiting.js';
-import { Connection } from './connection.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { deferred, repeat, type Deferred } from '../runtime/waiting.js';
+import { Connection, type Owner } from './connection.js';
 import type { Program } from './message.js';
 
 const MOST_CONNECTIONS = 4096;
 const KEEPALIVE_AFTER_MS = 60_000;
+const BEAT_MS = 100;
+/** A process that misses its beats for this long was frozen. */
+const FROZEN_MS = 500;
+/** A connection accepted this soon after a freeze may have been made during it. */
+const ACCEPT_QUEUE_MS = 250;
 
 export interface Address {
   readonly host: string;
@@ -17,39 +22,51 @@ export interface Address {
 export const formatAddress = ({ host, port }: Address): string => `${host.includes(':') ? `[${host}]` : host}:${port}`;
 
 /** ONC RPC on one TCP port. Between runs of the node it accepts connections, and lets their calls wait. */
-export class RpcServer {
-  private readonly server = createServer({
-    allowHalfOpen: true,
-    noDelay: true,
-    keepAlive: true,
-    keepAliveInitialDelay: KEEPALIVE_AFTER_MS,
-  });
+export class RpcServer implements Owner {
+  private server: Server | undefined;
   private readonly connections = new Set<Connection>();
   private programs: readonly Program[] | undefined;
   private calls = 0;
   private idle: Deferred<void> | undefined;
+  private beatMs: number;
+  private freeze = { sinceMs: -Infinity, endMs: -Infinity };
 
   constructor(private readonly runtime: Runtime) {
-    this.server.maxConnections = MOST_CONNECTIONS;
-    this.server.on('connection', (socket) => {
-      const connection = new Connection(runtime, socket, () => this.track());
-      this.connections.add(connection);
-      socket.on('close', () => this.connections.delete(connection));
-      connection.serve(this.programs);
-    });
+    this.beatMs = runtime.clock.monotonicMs();
+    inBackground(repeat(runtime, BEAT_MS, () => void this.beat()));
   }
 
   /** Resolves to the address bound, which tells the port if 0 was asked for. */
   async listen(address: Address): Promise<Address> {
+    const options = { allowHalfOpen: true, noDelay: true, keepAlive: true, keepAliveInitialDelay: KEEPALIVE_AFTER_MS };
+    const server = (this.server = createServer(options, (socket) => this.accept(socket)));
+    server.maxConnections = MOST_CONNECTIONS;
     try {
-      await once(this.server.listen(address), 'listening');
+      await once(server.listen(address), 'listening');
     } catch (error) {
       throw new Refusal(`cannot listen on ${formatAddress(address)}: ${messageOf(error)}`);
     }
-    this.server.on('error', (error) =>
-      this.runtime.log.error({ cause: error.message }, 'could not accept a connection'),
-    );
-    return { host: address.host, port: (this.server.address() as AddressInfo).port };
+    server.on('error', (error) => this.runtime.log.error({ cause: error.message }, 'could not accept a connection'));
+    return { host: address.host, port: (server.address() as AddressInfo).port };
+  }
+
+  accept(socket: Socket): void {
+    const nowMs = this.beat();
+    const connection = new Connection(this.runtime, socket, this);
+    if (nowMs - this.freeze.endMs < ACCEPT_QUEUE_MS) connection.backlog.stalled(this.freeze.sinceMs, nowMs);
+    this.connections.add(connection);
+    socket.on('close', () => this.connections.delete(connection));
+    connection.serve(this.programs);
+  }
+
+  beat(): number {
+    const sinceMs = this.beatMs;
+    const nowMs = (this.beatMs = this.runtime.clock.monotonicMs());
+    if (nowMs - sinceMs > FROZEN_MS) {
+      this.freeze = { sinceMs, endMs: nowMs };
+      for (const { backlog } of this.connections) backlog.stalled(sinceMs, nowMs);
+    }
+    return nowMs;
   }
 
   serve(programs: readonly Program[] | undefined): void {
@@ -71,10 +88,10 @@ export class RpcServer {
 
   close(): void {
     this.hangUp();
-    this.server.close();
+    this.server?.close();
   }
 
-  private track(): () => void {
+  track(): () => void {
     this.calls++;
     return () => {
       if (--this.calls > 0) return;

@@ -14,6 +14,8 @@ export class RangeLock {
     const earlier: Promise<void>[] = [];
     for (const other of this.turns) {
       if (other.start < end && start < other.end) earlier.push((other.finished ??= deferred()).promise);
+      // Whoever comes later waits for this turn, and so for that one. Without this a queue costs its length squared.
+      if (start <= other.start && other.end <= end) this.turns.delete(other);
     }
     const turn: Turn = { start, end };
     this.turns.add(turn);

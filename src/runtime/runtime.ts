@@ -65,9 +65,14 @@ export function lifetimeWithin(parent: Runtime): Lifetime {
   return { ...parent, signal, end };
 }
 
-/** Starts work that nobody awaits. Any failure but the runtime's end is a broken invariant, and crashes. */
+/** For a broken invariant, after which what the node holds in memory cannot be trusted. */
+export function crash(error: unknown): void {
+  void Promise.reject(error as Error);
+}
+
+/** Starts work that nobody awaits. Any failure but the runtime's end is a broken invariant. */
 export function inBackground(work: Promise<unknown>): void {
   work.catch((error: unknown) => {
-    if (!(error instanceof Ended)) throw error;
+    if (!(error instanceof Ended)) crash(error);
   });
 }

@@ -5,8 +5,8 @@ import { backOff } from '../runtime/waiting.js';
 import { BLOCK_BYTES } from './blocks.js';
 import type { Device } from './device.js';
 
-/** Failures of one transfer, while the label could be read, after which its blocks count as bad. */
-const BAD_BLOCK_FAILURES = 5;
+/** How long a read must keep failing, while the label can be read, for its blocks to count as bad. */
+const BAD_BLOCK_MS = 30_000;
 const ATTEMPTS_PER_WARNING = 40;
 
 /** A transfer that waiting will not mend: a sparse file or thin volume has no room, or a block is bad. */
@@ -33,11 +33,12 @@ export class Disk {
   ) {}
 
   read(offsetBytes: number, target: Buffer): Promise<void> {
-    return this.persist(() => this.device.read(offsetBytes, target));
+    return this.persist(() => this.device.read(offsetBytes, target), BAD_BLOCK_MS);
   }
 
   async write(offsetBytes: number, data: Buffer): Promise<void> {
-    const write = this.persist(() => this.device.write(offsetBytes, data));
+    // A device may refuse writes for a while and still be read, as in a path failover.
+    const write = this.persist(() => this.device.write(offsetBytes, data), Infinity);
     this.writes.add(write);
     try {
       await write;
@@ -68,16 +69,19 @@ export class Disk {
     }
   }
 
-  private async persist(transfer: () => Promise<void>): Promise<void> {
-    for (let attempt = 0, failuresAlone = 0; ; attempt++) {
+  private async persist(transfer: () => Promise<void>, badAfterMs: number): Promise<void> {
+    const { clock } = this.runtime;
+    for (let attempt = 0, failingAloneSinceMs: number | undefined; ; attempt++) {
       this.runtime.signal.throwIfAborted();
       try {
         return await transfer();
       } catch (error) {
         const { code } = error as NodeJS.ErrnoException;
         if (code === 'ENOSPC' || code === 'EDQUOT') throw new DiskError(true, messageOf(error));
-        failuresAlone = (await this.answers()) ? failuresAlone + 1 : 0;
-        if (failuresAlone === BAD_BLOCK_FAILURES) throw new DiskError(false, messageOf(error));
+        failingAloneSinceMs = (await this.answers()) ? (failingAloneSinceMs ?? clock.monotonicMs()) : undefined;
+        // A device that has been away may come back without what was in its cache.
+        if (failingAloneSinceMs === undefined) this.onLoss();
+        else if (clock.monotonicMs() - failingAloneSinceMs >= badAfterMs) throw new DiskError(false, messageOf(error));
         if (attempt % ATTEMPTS_PER_WARNING === 0)
           this.runtime.log.warn({ cause: messageOf(error) }, 'waiting for the device');
         await backOff(this.runtime, attempt);

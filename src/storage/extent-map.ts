@@ -13,7 +13,7 @@ export interface Extent extends Span, Writer {
   readonly sequence: number;
 }
 
-/** Its stamp is the revision of its key. */
+/** Its stamp is a revision of its key. */
 export type StoredExtent = Extent & StampedSpan;
 
 /** The published extents of one file. */
@@ -44,12 +44,13 @@ export class ExtentMap implements Layer {
     this.nextSequence = Math.max(this.nextSequence, extent.sequence + 1);
   }
 
-  delete(chunk: number): void {
+  delete(chunk: number): StoredExtent | undefined {
     const extent = this.byChunk.get(chunk);
-    if (!extent) return;
+    if (!extent) return undefined;
     this.byChunk.delete(chunk);
     if (!this.overlapping.delete(extent)) this.apart.delete(extent);
     this.blockCount -= blocksOf(extent).count;
+    return extent;
   }
 
   /** The first `limit` extents that have a byte in [start, end), whole and in file order. */

@@ -9,6 +9,10 @@ import type { Device } from './device.js';
 
 const KIB = 1024;
 const SYSFS_SECTOR_BYTES = 512;
+const OPEN_FAILURES: Record<string, string> = {
+  EINVAL: 'its filesystem lacks O_DIRECT',
+  EBUSY: 'it is mounted or in use',
+};
 
 /** A local block device or file, past the page cache: a peer's write would not reach that. */
 export class FileDevice implements Device {
@@ -21,15 +25,17 @@ export class FileDevice implements Device {
     readonly sizeBytes: number,
   ) {}
 
-  static async open(path: string): Promise<FileDevice> {
+  /** With `alone`, a block device that this machine has mounted or otherwise claimed is refused. */
+  static async open(path: string, alone = false): Promise<FileDevice> {
     try {
       const sizeBytes = await sizeOf(await stat(path, { bigint: true }));
-      return new FileDevice(await open(path, constants.O_RDWR | constants.O_DIRECT), blockFloor(sizeBytes));
-    } catch (error) {
-      const noDirectIo = (error as NodeJS.ErrnoException).code === 'EINVAL';
-      throw new Refusal(
-        `cannot use device ${path}: ${noDirectIo ? 'its filesystem lacks O_DIRECT' : messageOf(error)}`,
+      return new FileDevice(
+        await open(path, constants.O_RDWR | constants.O_DIRECT | (alone ? constants.O_EXCL : 0)),
+        blockFloor(sizeBytes),
       );
+    } catch (error) {
+      const cause = OPEN_FAILURES[(error as NodeJS.ErrnoException).code ?? ''] ?? messageOf(error);
+      throw new Refusal(`cannot use device ${path}: ${cause}`);
     }
   }
 
@@ -68,6 +74,20 @@ export class FileDevice implements Device {
   private poolFor(length: number): BufferPool {
     assert(length <= this.large.bufferBytes);
     return length <= this.small.bufferBytes ? this.small : this.large;
+  }
+}
+
+/** Runs `use` on a device. A transfer that fails there is the operator's to put right. */
+export async function withDevice<T>(path: string, use: (device: Device) => Promise<T>, alone = false): Promise<T> {
+  const device = await FileDevice.open(path, alone);
+  try {
+    return await use(device);
+  } catch (error) {
+    throw (error as NodeJS.ErrnoException).syscall
+      ? new Refusal(`cannot use device ${path}: ${messageOf(error)}`)
+      : error;
+  } finally {
+    await device.close();
   }
 }
 

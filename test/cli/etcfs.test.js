@@ -65,7 +65,7 @@ test('init makes a sparse file, and refuses all that it could harm', async (t) =
   for (const [name, offset] of [
     ['head', 65_536],
     ['tail', (64 << 20) - 1],
-    ['middle', 32 << 20],
+    ['middle', (5 << 20) + 8192 + 1],
   ]) {
     const fd = openSync(join(directory, name), 'w');
     writeSync(fd, 'x', offset);
@@ -80,6 +80,10 @@ test('init makes a sparse file, and refuses all that it could harm', async (t) =
     [init('.'), /neither a block device nor a regular file/],
   ]);
   assert.deepEqual([readFileSync(join(directory, 'notes'), 'utf8'), await raw.keys()], ['my only copy', []]);
+
+  writeFileSync(join(directory, 'limited'), Buffer.alloc(1 << 20));
+  const limited = await run(t, 'sh', ['-c', 'ulimit -f 0; exec "$@"', 'sh', ETCFS, ...init('limited')]);
+  assert.match(limited.stderr, /^etcfs: cannot use device .*limited: EFBIG[^\n]*\n$/);
 
   assert.equal((await run(t, ETCFS, init('disk', '--size', '16G'))).status, 0);
   const { size, blocks } = statSync(join(directory, 'disk'));

@@ -19,6 +19,13 @@ function holdFlush(node) {
   return held;
 }
 
+/** The node can commit nothing until the test lets it. */
+function holdCommits(node) {
+  const held = gate();
+  node.etcdTaps.txn = async (real, request) => (await held.pass(), real(request));
+  return held;
+}
+
 test('a lock is cached, recalled by a reader, and shared until a writer wants it', async (t) => {
   const { raw, a, b, c, holders, ino } = await threeNodes(t);
   await a.write(ino, 0, 'one', false);
@@ -63,7 +70,7 @@ test('a peer breaks the lock of a stuck holder, who loses only its unstable data
   const { a, b, ino } = await threeNodes(t);
   await a.write(ino, 0, 'stable');
   const { verifier } = await a.write(ino, 0, 'never published', false);
-  const held = holdFlush(a);
+  const held = holdCommits(a);
   await b.write(ino, 0, 'S');
   held.open();
   assert.notDeepEqual((await a.commit(ino)).verifier, verifier);
@@ -74,18 +81,33 @@ test('a peer breaks the lock of a stuck holder, who loses only its unstable data
 test('a publication that was on its way when its lock was broken does not land', async (t) => {
   const { raw, a, b, ino } = await threeNodes(t);
   await a.write(ino, 0, 'too late', false);
-  const held = gate();
-  a.etcdTaps.txn = async (real, request) => (await held.pass(), real(request));
+  const held = holdCommits(a);
   assert.equal((await b.stat(ino)).size, 0);
   held.open();
   await a.commit(ino);
   assert.deepEqual(await raw.keys('extent:'), []);
 });
 
+test('a holder that is alive and waits for a slow flush keeps its lock', async (t) => {
+  const { a, b, ino } = await threeNodes(t);
+  await a.write(ino, 0, 'slow', false);
+  a.deviceTaps.flush = async (real) => (await sleep(1500), real());
+  assert.equal(`${await b.read(ino)}`, 'slow');
+});
+
+test('a wait for optional attributes ends with its run', async (t) => {
+  const { a, b, ino } = await threeNodes(t);
+  holdCommits(a);
+  await b.caller();
+  const attributes = b.fs.attributes.optional(ino);
+  b.lifetime.end('fenced');
+  await assert.rejects(attributes, /fenced/);
+});
+
 test('time without etcd does not count against a holder', async (t) => {
   const { raw, a, b, ino } = await threeNodes(t);
   await a.write(ino, 0, 'kept', false);
-  const held = holdFlush(a);
+  const held = holdCommits(a);
   const read = b.read(ino);
   await held.reached;
   b.etcdTaps.get = () => Promise.reject(new EtcdError('unsure', 'no leader'));
@@ -100,7 +122,7 @@ test('time without etcd does not count against a holder', async (t) => {
 test("a reply that can do without a stuck holder's attributes leaves them out", async (t) => {
   const { a, b, ino } = await threeNodes(t);
   await a.write(ino, 0, 'pending', false);
-  const held = holdFlush(a);
+  const held = holdCommits(a);
   await b.caller();
   assert.equal(await b.fs.attributes.optional(ino), undefined);
   held.open();

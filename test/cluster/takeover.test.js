@@ -104,6 +104,16 @@ test('a real fence agent switches a dead node off, and its arenas return to use'
   assert.equal(`${await c.nfs.contents(kept)}`, 'kept');
 });
 
+test('a write that needs the arenas of a node being fenced waits for them', async (t) => {
+  const args = [...SHORT_LEASE, ...dummyAgent(t).args, '--fence-option', 'delay=1'];
+  const { nodes, root } = await startCluster(t, { nodes: 2, size: '8M', arena: '8M', args });
+  const file = await handleOf(nodes[0].nfs.create(root, 'f'));
+  await ok(nodes[0].nfs.write(file, 0, text('a')));
+  await nodes[0].process.stop('SIGKILL');
+  await ok(nodes[1].nfs.write(file, 1, text('b')));
+  assert.equal(`${await nodes[1].nfs.contents(file)}`, 'ab');
+});
+
 test('a node that leaves cleanly, or restarts within its lease, is not fenced', async (t) => {
   const agent = dummyAgent(t);
   const { nodes, raw } = await startCluster(t, { nodes: 2, args: agent.args });

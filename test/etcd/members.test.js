@@ -85,6 +85,25 @@ test('a member cut off from the others ends its watches and fails its reads, and
   await assert.rejects(client.get({ op: 'get', key: 'head' }), /no leader/);
 });
 
+test('a call that needs longer than the first deadline gets it, also between quick calls', async (t) => {
+  const etcd = await startEtcd(t);
+  const client = etcdClient(t, etcd);
+  const head = () => client.get({ op: 'get', key: 'head' });
+  await head();
+  const { process } = etcd.members[0];
+  async function answeredAfter(delayMs) {
+    process.signal('SIGSTOP');
+    await sleep(200);
+    const [answer] = await Promise.allSettled([head(), sleep(delayMs).then(() => process.signal('SIGCONT'))]);
+    await head();
+    return answer.status === 'fulfilled';
+  }
+  assert.deepEqual(
+    [await answeredAfter(2500), await answeredAfter(2500), await answeredAfter(2500)],
+    [false, false, true],
+  );
+});
+
 function makeCertificates(t) {
   requireTool('openssl', "Debian's openssl");
   const directory = scratch(t);

@@ -121,6 +121,53 @@ test('a read that keeps losing to writers takes its turn under the lock', async 
   assert.equal((await Promise.all(writes)).length, 4);
 });
 
+test('appends that merge into an extent do not make a read of it start again', async () => {
+  const node = await addNode('append');
+  const ino = await node.create('append');
+  await node.write(ino, 0, Buffer.alloc(B, 1));
+  let reads = 0;
+  node.deviceTaps.read = async (real, ...args) => (await node.write(ino, ++reads * B, Buffer.alloc(B)), real(...args));
+  assert.deepEqual(
+    [await node.read(ino, 0, B), reads, (await raw.keys(`extent:${ino}/`)).length],
+    [Buffer.alloc(B, 1), 1, 1],
+  );
+});
+
+test('a write that waited behind a chown and chmod is judged by the new owner and mode', async () => {
+  const node = await addNode('setuid');
+  for (const [mode, expected] of [
+    [0o4755, 'EACCES 4755 0'],
+    [0o4777, 'OK 777 1'],
+  ]) {
+    const ino = await node.create(`setuid${mode}`);
+    await node.set(ino, { uid: 7 });
+    const [root, user] = await Promise.all([node.caller(), node.caller({ uid: 7 })]);
+    const change = node.fs.attributes.set(root, { ino, wanted: { uid: 0, mode } });
+    const write = node.fs.writer.write(user, { ino, offset: 0, data: Buffer.of(1), stable: true });
+    const [, outcome] = await Promise.all([
+      change,
+      write.then(
+        () => 'OK',
+        ({ errno }) => errno,
+      ),
+    ]);
+    const after = await node.stat(ino);
+    assert.equal(`${outcome} ${(after.mode & 0o7777).toString(8)} ${after.size}`, expected);
+  }
+});
+
+test('when the volume under a sparse file is full, rm makes writes succeed again', async (t) => {
+  const node = await (await startFilesystem(t)).addNode();
+  node.deviceTaps.write = (real, offset, data) =>
+    offset < 11 * B ? real(offset, data) : Promise.reject(Object.assign(new Error('full'), { code: 'ENOSPC' }));
+  const [old, fresh] = [await node.create('old'), await node.create('fresh')];
+  await node.write(old, 0, Buffer.alloc(10 * B));
+  await assert.rejects(node.write(fresh, 0, 'data'), { full: true });
+  await node.unlink('old');
+  await node.write(fresh, 0, 'data');
+  assert.equal(`${await node.read(fresh)}`, 'data');
+});
+
 test('a stable write that is answered late does not show a size below a later write', async () => {
   const node = await addNode('sizes');
   const ino = await node.create('sizes');

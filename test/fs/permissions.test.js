@@ -118,6 +118,7 @@ test('a write, a truncation or a chown clears the bits that run a program as som
   assert.equal(await after(0o6777, (file) => nfs.setattr(file, { uid: 11 })), 0o777);
   assert.equal(await after(0o6777, (file) => nfs.write(file, 0, X)), 0o6777);
   assert.equal(await after(0o2660, (file) => member.write(file, 0, X)), 0o2660);
+  assert.equal(await after(0o2666, (file) => other.write(file, 0, X)), 0o666);
 });
 
 test('who may change mode, owner, group and times', async () => {
@@ -132,6 +133,13 @@ test('who may change mode, owner, group and times', async () => {
     [await statusOf(owner.setattr(file, { gid: 5 })), await statusOf(owner.setattr(file, { gid: 10 }))],
     ['PERM', 'OK'],
   );
+});
+
+test('a SETATTR that asks for nothing, or for the ID -1, changes nothing', async () => {
+  const file = await fileWith(0o600);
+  const before = await attrOf(nfs.getattr(file));
+  await Promise.all([ok(other.setattr(file, {})), ok(nfs.setattr(file, { uid: 2 ** 32 - 1, gid: 2 ** 32 - 1 }))]);
+  assert.deepEqual(await attrOf(nfs.getattr(file)), before);
 });
 
 test('only root makes device nodes, or files for others', async () => {

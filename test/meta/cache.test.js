@@ -105,6 +105,15 @@ test('a load that the watch overtakes ends up with the newer state', async () =>
   assert.equal((await node.stat(directory)).mode, 0o40711);
 });
 
+test("a directory's record that is put back by hand does not pass for a new, empty directory", async () => {
+  const directory = await writer.mkdir('restored');
+  await writer.mkdir('inside', directory);
+  const record = await raw.get(`inode:${directory}`);
+  await raw.plant({ [`inode:${directory}`]: null });
+  await raw.plant({ [`inode:${directory}`]: record });
+  assert.deepEqual(await list(writer, directory), ['inside']);
+});
+
 test('a load that fails is tried again', async () => {
   const node = await addNode('retry');
   const faults = ['unsure', 'compacted'];

@@ -67,6 +67,18 @@ test('inode numbers come in blocks of 1,024, and no two takers share one', async
   assert.deepEqual([Math.min(...numbers), await counter()], [before, before + 4 * 1024]);
 });
 
+test('an inode counter that is too low gives an I/O error, and costs the file in the way nothing', async (t) => {
+  const { raw, addNode } = await startFilesystem(t);
+  const first = await addNode();
+  const inos = [await first.create('locked'), await first.create('idle')];
+  await first.leave();
+  await raw.plant({ inode_alloc_counter: Buffer.from('0000000000000002', 'hex') });
+  const node = await addNode();
+  await node.write(inos[0], 0, 'pending', false);
+  for (const name of ['x', 'y']) await assert.rejects(node.create(name), /inode counter is too low/);
+  assert.equal(`${await node.read(inos[0])}`, 'pending');
+});
+
 test('the store lists in name order, a page at a time, each after the last name of the one before', async () => {
   const directory = await a.mkdir('paged');
   for (const name of ['b', '\xe9', 'a10', 'a2', 'Z']) await a.create(name, directory);
@@ -172,12 +184,19 @@ test("generated times rise while the clock stands or goes back, and carry the no
   );
 });
 
-test('history is compacted five minutes behind, and closely when etcd is half full', async (t) => {
+test('history is compacted five minutes behind, closely when etcd is half full, and never past a scan', async (t) => {
   const etcd = etcdClient(t, server);
   const runtime = testRuntime(t);
   let [nowMs, usedBytes, revision] = [0, 10, 0];
   const measured = { usedBytes: async () => usedBytes, compact: (upTo) => etcd.compact(upTo) };
-  const history = new History({ ...runtime, clock: { monotonicMs: () => nowMs } }, measured, 100, () => revision);
+  const scans = [];
+  const cache = {
+    get revision() {
+      return revision;
+    },
+    table: () => ({ all: () => scans }),
+  };
+  const history = new History({ ...runtime, clock: { monotonicMs: () => nowMs } }, measured, 100, cache);
   const checkAt = async (atMs) => {
     await raw.plant({});
     [nowMs, revision] = [atMs, await raw.revision()];
@@ -196,4 +215,7 @@ test('history is compacted five minutes behind, and closely when etcd is half fu
   usedBytes = 50;
   await checkAt(304_500);
   assert.deepEqual([await isKept(second - 1), await isKept(second)], [false, true]);
+  scans.push({ revision: second + 1 });
+  await checkAt(400_000);
+  assert.deepEqual([await isKept(second), await isKept(second + 1)], [false, true]);
 });

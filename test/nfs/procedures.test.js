@@ -264,18 +264,20 @@ test('a retransmission gets its first answer and does nothing, also after a rest
     (client) => client.remove(directory, 'b'),
     (client) => client.rmdir(directory, 'd'),
     (client) => client.setattr(file, { size: 0 }),
+    (client) => client.setattr(file, { mode: 0o600, mtime: 5n }),
     (client) => client.create(directory, 'file', { guarded: false, size: 0 }),
   ];
   const sendAll = () => inParallel(calls.length, 1, (index) => handleOf(calls[index](nfs.withXid(index + 1))));
   const first = await sendAll();
   await ok(nfs.create(directory, 'b'));
-  await ok(nfs.write(file, 0, bytes('newer')));
+  const { wcc } = await ok(nfs.write(file, 0, bytes('newer')));
   await node.restart('SIGKILL');
   assert.deepEqual(await sendAll(), first);
   assert.deepEqual(
     [await nfs.names(directory), `${await nfs.contents(file)}`],
     [['b', 'file', 'l', 'p', 's'], 'newer'],
   );
+  assert.deepEqual(await attrOf(nfs.getattr(file)), wcc.after);
   await ok(nfs.withXid(7).remove(directory, 'l'));
   assert(!(await nfs.names(directory)).includes('l'), 'the same XID with other arguments is another request');
 });

@@ -143,3 +143,20 @@ test('a client that does not read its replies is not read from', async (t) => {
   tcp.socket.resume();
   assert.equal((await replies).length, 1000);
 });
+
+test('large replies are not made faster than the client reads them', async (t) => {
+  const large = Buffer.alloc(1 << 20);
+  let made = 0;
+  const { tcp, flood } = await serveOne(t, async ({ exchange }, reply) => {
+    await exchange.reserve(large.length);
+    made++;
+    reply.opaque(large);
+  });
+  tcp.socket.pause();
+  const replies = flood(100);
+  await eventually('replies', () => made >= 16);
+  await sleep(300);
+  assert(made < 50, `${made} replies were made`);
+  tcp.socket.resume();
+  assert.equal((await replies).length, 100);
+});

@@ -39,6 +39,14 @@ test('a range waits for earlier ones that overlap it, and for no others', async 
   assert.deepEqual(order, ['apart', 'overlaps the first', 'overlaps the second']);
 });
 
+test('a long queue on one range runs in order', async () => {
+  const lock = new RangeLock();
+  const order = [];
+  // Were each to wait for all before it, this would take 1.25 billion subscriptions.
+  await Promise.all(Array.from({ length: 50_000 }, (_, index) => lock.during(0, 1, async () => order.push(index))));
+  assert.deepEqual(order, [...Array(50_000).keys()]);
+});
+
 test('a sorted list agrees with a sorted array across many pages', () => {
   const random = seeded(1);
   const list = new SortedList((a, b) => a < b);

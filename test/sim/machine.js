@@ -1,8 +1,7 @@
 import { NO_FENCE } from '#etcfs/cluster/fencing.js';
 import { Node } from '#etcfs/daemon/node.js';
 import { parseExports } from '#etcfs/nfs/exports.js';
-import { answer } from '#etcfs/rpc/message.js';
-import { Ended } from '#etcfs/runtime/runtime.js';
+import { RpcServer } from '#etcfs/rpc/server.js';
 import { linkTo } from './etcd-link.js';
 import { Actor } from './scheduler.js';
 
@@ -13,42 +12,6 @@ const COUNTED_LOGS = [
   ['fenced itself', 'self-fences'],
   ['etcd was compacted', 'cache reloads'],
 ];
-
-/** The listening socket of one process, as `Node` drives it. */
-class Listener {
-  connections = new Set();
-  #programs;
-  #calls = new Set();
-
-  constructor(sim) {
-    this.sim = sim;
-  }
-
-  serve(programs) {
-    this.#programs = programs;
-    for (const connection of this.connections) this.pump(connection);
-  }
-
-  async drain() {
-    this.#programs = undefined;
-    await Promise.all(this.#calls);
-  }
-
-  hangUp() {
-    this.#programs = undefined;
-    for (const connection of this.connections) connection.close();
-  }
-
-  pump(connection) {
-    while (this.#programs && !connection.isClosed && connection.inbox.length > 0) {
-      const call = answer(this.#programs, connection.peer, connection.inbox.shift())
-        .then((reply) => connection.reply(Buffer.concat(reply.parts()).subarray(4)))
-        .catch((error) => (error instanceof Ended ? connection.close() : this.sim.fail(error)))
-        .finally(() => this.#calls.delete(call));
-      this.#calls.add(call);
-    }
-  }
-}
 
 /** One host, and the process of its node, which is the product's own from `Node` down. */
 export class Machine {
@@ -64,7 +27,9 @@ export class Machine {
   start() {
     if (this.process) return;
     const { sim, name } = this;
-    const process = { actor: new Actor(), listener: new Listener(sim), stop: new AbortController() };
+    const actor = new Actor();
+    const runtime = this.runtime(actor);
+    const process = { actor, listener: new RpcServer(runtime), sockets: new Set(), stop: new AbortController() };
     const pid = this.#processes.push(process);
     const timers = {
       here: (ms, call) => sim.scheduler.after(ms, call, process.actor),
@@ -89,16 +54,14 @@ export class Machine {
       sim.scheduler.after(sim.random.between(0, 2000), () => this.start());
     };
     const refused = (error) => (/in use|could not publish/.test(error.message) ? exit() : sim.fail(error));
-    new Node(this.runtime(process.actor), parts, process.listener, EXPORTS)
-      .serve(process.stop.signal)
-      .then(exit, refused);
+    new Node(runtime, parts, process.listener, EXPORTS).serve(process.stop.signal).then(exit, refused);
   }
 
   /** Its writes that are on their way still reach the device, unless the machine lost power. */
   crash({ powerOff = false } = {}) {
     if (this.process) this.process.actor.dead = true;
     if (powerOff) for (const { actor } of this.#processes) this.sim.device.cutOff(actor);
-    else this.process?.listener.hangUp();
+    else for (const socket of this.process?.sockets ?? []) socket.reset();
     this.process = undefined;
   }
 

@@ -1,13 +1,89 @@
+import { EventEmitter } from 'node:events';
+import { record } from '../support/tcp.js';
+
 /** Above what a node takes for a stall, as the manual asks of anything that moves an address. */
 const PATIENCE_MS = 2000;
 
+/** The node's end of one TCP connection, and the client's calls that wait on it. */
+class Socket extends EventEmitter {
+  remotePort = 700;
+  writableLength = 0;
+  destroyed = false;
+  /** By XID. Each is called with the reply, or with nothing if the client has lost the connection. */
+  waiting = new Map();
+  isLost = false;
+  #unread = [];
+  #paused = false;
+  #written = Buffer.alloc(0);
+
+  constructor(sim, process, remoteAddress) {
+    super();
+    const hop = () => sim.random.between(0.05, 0.5);
+    Object.assign(this, { sim, process, remoteAddress });
+    this.toNode = sim.scheduler.channel(process.actor, hop);
+    this.toClient = sim.scheduler.channel(sim.scheduler.world, hop);
+    process.sockets.add(this);
+    this.toNode(() => process.listener.accept(this));
+  }
+
+  send(message) {
+    this.toNode(() => (this.#unread.push(record(message)), this.#flow()));
+  }
+
+  /** The client gives the connection up, and the node is not told. */
+  abandon() {
+    this.isLost = true;
+    for (const settle of this.waiting.values()) settle();
+  }
+
+  reset() {
+    this.process.sockets.delete(this);
+    this.toClient(() => this.abandon());
+  }
+
+  pause() {
+    this.#paused = true;
+  }
+
+  resume() {
+    if (this.#paused) this.toNode(() => this.#flow());
+    this.#paused = false;
+  }
+
+  cork() {}
+
+  write(part) {
+    this.#written = Buffer.concat([this.#written, part]);
+  }
+
+  uncork() {
+    for (let end; this.#written.length > 0; this.#written = this.#written.subarray(end)) {
+      const reply = this.#written.subarray(4, (end = 4 + this.#written.readUInt32BE() - 2 ** 31));
+      if (this.sim.fault('lost NFS replies', 0.02)) return this.destroy();
+      if (!this.destroyed) this.toClient(() => this.waiting.get(reply.readUInt32BE())?.(reply));
+    }
+  }
+
+  destroy() {
+    if (this.destroyed) return;
+    this.destroyed = true;
+    this.reset();
+    this.toNode(() => this.emit('close'));
+  }
+
+  #flow() {
+    while (!this.#paused && !this.destroyed && this.#unread.length > 0) this.emit('data', this.#unread.shift());
+  }
+}
+
 /**
  * A hard mount whose server address moves. A call that gets no answer is sent again, under its XID, to whichever
- * node is next. The node that it left is not told, as when an address is taken from it.
+ * node is next. The node that it left is seldom told, as when an address is taken from it.
  */
 export class RoamingMount {
   #xid = 0;
   #machine;
+  #sockets = new Map();
 
   constructor(sim, address) {
     Object.assign(this, { sim, address });
@@ -22,42 +98,32 @@ export class RoamingMount {
     const { random, scheduler } = sim;
     if (!this.#machine || random.chance(sim.roaming)) this.#machine = random.pick(sim.machines);
     for (;;) {
-      const { reply, close } = await this.#send(this.#machine.process, message);
+      const machine = this.#machine;
+      const reply = machine.process && (await this.#exchange(this.#socketTo(machine), message));
       if (reply) return reply;
       sim.count('retransmissions');
-      const left = this.#machine;
-      this.#machine = random.pick(sim.machines.filter((machine) => machine !== left));
-      if (random.chance(0.3)) close();
+      this.#machine = random.pick(sim.machines.filter((other) => other !== machine));
       await scheduler.sleep(random.between(1, 100));
     }
   }
 
-  #send(process, message) {
-    const { sim, address } = this;
-    const { scheduler, random } = sim;
-    const hop = () => random.between(0.05, 0.5);
-    return new Promise((resolve) => {
-      if (!process) return resolve({ close() {} });
-      const { actor, listener } = process;
-      const close = () => scheduler.after(hop(), () => connection.close(), actor);
-      const giveUp = () => resolve({ close });
-      const connection = {
-        inbox: [message],
-        isClosed: false,
-        peer: { address, port: 700, isGone: () => connection.isClosed },
-        reply(reply) {
-          if (!listener.connections.delete(connection)) return;
-          scheduler.after(hop(), sim.fault('lost NFS replies', 0.02) ? giveUp : () => resolve({ reply }));
-        },
-        close() {
-          connection.isClosed = true;
-          listener.connections.delete(connection);
-          scheduler.after(hop(), giveUp);
-        },
-      };
-      listener.connections.add(connection);
-      scheduler.after(hop(), () => listener.pump(connection), actor);
-      scheduler.after(random.between(PATIENCE_MS, 2 * PATIENCE_MS), giveUp);
+  #socketTo(machine) {
+    const socket = this.#sockets.get(machine);
+    if (!socket || socket.isLost) this.#sockets.set(machine, new Socket(this.sim, machine.process, this.address));
+    return this.#sockets.get(machine);
+  }
+
+  async #exchange(socket, message) {
+    const { scheduler, random } = this.sim;
+    const xid = message.readUInt32BE();
+    const cancel = scheduler.after(random.between(PATIENCE_MS, 2 * PATIENCE_MS), () => {
+      socket.abandon();
+      if (random.chance(0.3)) socket.toNode(() => socket.destroy());
     });
+    socket.send(message);
+    const reply = await new Promise((settle) => socket.waiting.set(xid, settle));
+    socket.waiting.delete(xid);
+    cancel();
+    return reply;
   }
 }

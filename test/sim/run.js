@@ -3,7 +3,7 @@ import { parseArgs } from 'node:util';
 import { COUNTERS, Simulation } from './simulation.js';
 
 /** Fewer seeds may miss a rare fault by chance. */
-const SEEDS_THAT_SEE_ALL = 20;
+const SEEDS_THAT_SEE_ALL = 100;
 
 const { values } = parseArgs({
   options: {

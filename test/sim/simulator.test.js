@@ -7,7 +7,7 @@ import { repository, run, scratch } from '../support/system.js';
 const simulate = (t, first, seeds, root = repository('')) =>
   run(t, process.execPath, [join(root, 'test/sim/run.js'), '--first', `${first}`, '--seeds', `${seeds}`]);
 
-test('the first seeds keep every promise, and between them see every fault', async (t) => {
+test('the first seeds keep every promise', async (t) => {
   const { status, stderr } = await simulate(t, 1, 20);
   assert.equal(status, 0, stderr);
 });

@@ -42,16 +42,35 @@ test('more transfers than the pool has buffers all complete, and a reused buffer
   assert.deepEqual(tail, Buffer.alloc(2400));
 });
 
-test('while the whole device fails, a transfer waits', async (t) => {
-  let failures = 16;
+/** Its clock runs a second for each wait. */
+function hurried(t) {
+  let nowMs = 0;
+  const after = (_, callback) => ((nowMs += 1000), setImmediate(callback), () => {});
+  return { ...testRuntime(t), clock: { monotonicMs: () => nowMs, after } };
+}
+
+test('while the whole device fails a transfer waits, and its cache counts as lost', async (t) => {
+  let [failures, losses] = [200, 0];
   const transfer = async () => failures-- > 0 && failure('EIO');
-  await new Disk(testRuntime(t), { read: transfer, write: transfer }, assert.fail).write(4096, Buffer.of(1));
+  await new Disk(hurried(t), { read: transfer }, () => losses++).read(4096, Buffer.of(1));
+  assert.deepEqual([failures, losses], [-1, 100]);
+});
+
+test('a write waits for a device that can only be read', async (t) => {
+  let failures = 100;
+  await new Disk(
+    hurried(t),
+    { read: async () => {}, write: async () => failures-- > 0 && failure('EIO') },
+    assert.fail,
+  ).write(4096, Buffer.of(1));
   assert.equal(failures, -1);
 });
 
-test('a block that fails while the label reads is bad, and a full volume is full', async (t) => {
+test('a block that fails for 30 s while the label reads is bad, and a full volume is full', async (t) => {
+  const runtime = hurried(t);
   const device = { read: async (offset) => offset > 0 && failure('EIO'), write: () => failure('ENOSPC') };
-  const disk = new Disk(testRuntime(t), device, assert.fail);
+  const disk = new Disk(runtime, device, assert.fail);
   await assert.rejects(disk.read(4096, Buffer.of(0)), { full: false });
   await assert.rejects(disk.write(4096, Buffer.of(0)), { full: true });
+  assert.equal(runtime.clock.monotonicMs(), 30_000);
 });

@@ -26,7 +26,7 @@ export async function startCluster(
   const init = await run(t, ETCFS, ['init', ...common, ...sizing, '--arena-size', arena]);
   assert.equal(init.status, 0, init.stderr);
 
-  async function addNode(id, ownArgs = []) {
+  async function addNode(id, ownArgs = [], prefix = []) {
     const port = await freePort();
     const node = {
       id,
@@ -49,7 +49,8 @@ export async function startCluster(
           .filter((line) => line.includes(`"msg":"${message}`))
           .map((line) => JSON.parse(line)),
       async start() {
-        node.process = launch(t, ETCFS, node.args);
+        const [command, ...rest] = [...prefix, ETCFS, ...node.args];
+        node.process = launch(t, command, rest);
         await eventually(`${id} to serve`, () => node.logs('serving').length > 0 || node.process.status !== undefined);
         assert.equal(node.process.status, undefined, node.process.stderr);
       },

@@ -52,14 +52,14 @@ class RawEtcd {
 }
 
 /** A real etcd cluster on loopback. */
-export async function startEtcd(t, { size = 1, args = [], scheme = 'http', client = {} } = {}) {
+export async function startEtcd(t, { size = 1, args = [], scheme = 'http', host = '127.0.0.1', client = {} } = {}) {
   requireTool('etcd', "Debian's etcd-server");
   const directory = scratch(t);
   const members = [];
   while (members.length < size) {
     members.push({
       name: `m${members.length}`,
-      url: `${scheme}://127.0.0.1:${await freePort()}`,
+      url: `${scheme}://${host}:${await freePort()}`,
       peer: `http://127.0.0.1:${await freePort()}`,
     });
   }

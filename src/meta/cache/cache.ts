@@ -14,7 +14,7 @@ import { Rounds } from '../../runtime/rounds.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { backOff } from '../../runtime/waiting.js';
 import type { Format } from '../format.js';
-import { decodeInode, isDirectoryRecord } from '../inode.js';
+import { decodeInode } from '../inode.js';
 import * as keys from '../keys.js';
 import type { Ino } from '../keys.js';
 import { Miss, type Evictable } from './bounded-map.js';
@@ -42,6 +42,7 @@ const TABLE_FAMILIES = [
   keys.GENERATIONS,
   keys.FENCE_CLAIMS,
   keys.COMMITS,
+  keys.SCANS,
   keys.LOCKS,
   keys.LOCK_WANTS,
   keys.ARENAS,
@@ -184,7 +185,7 @@ export class Cache {
     const families = events.map(({ key }) => keys.familyOf(key));
     events.forEach((event, index) => {
       single.apply(event, ADOPTED_FAMILIES.has(families[index]!));
-      if (families[index] === 'inode:') this.inodeChanged(event);
+      if (families[index] === 'parent:' && event.current?.version === 1) this.seedIfNew(event.key, events);
     });
     ranges.apply(events);
     events.forEach(({ key, current }, index) => this.tables.get(families[index]!)?.apply(key, current));
@@ -193,9 +194,11 @@ export class Cache {
   }
 
   /** A new directory is empty, so creates in it need not ask etcd whether their names are free. */
-  private inodeChanged({ key, current }: WatchEvent): void {
-    if (current?.version !== 1 || !isDirectoryRecord(current.value)) return;
-    this.sources.ranges.seed(keys.dirents(Number(keys.partsOf(key)[0]) as Ino), newDirectoryIndex(this.sources));
+  private seedIfNew(parentKey: Key, events: readonly WatchEvent[]): void {
+    const directory = Number(keys.partsOf(parentKey)[0]) as Ino;
+    const inodeKey = keys.inode(directory);
+    if (!events.some(({ key, current }) => key === inodeKey && current?.version === 1)) return;
+    this.sources.ranges.seed(keys.dirents(directory), newDirectoryIndex(this.sources));
   }
 
   private sweep(): void {

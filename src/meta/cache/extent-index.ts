@@ -1,5 +1,5 @@
 import type { Key } from '../../etcd/etcd.js';
-import { ExtentMap } from '../../storage/extent-map.js';
+import { ExtentMap, type StoredExtent } from '../../storage/extent-map.js';
 import { chunkOf, decodeExtent } from '../records.js';
 import type { Change, Index } from './range-cache.js';
 
@@ -22,16 +22,20 @@ export class ExtentIndex implements Index {
 
   apply(changes: readonly Change[]): void {
     // The old extents go first, or those that take their place would seem to overlap them.
-    for (const { key } of changes) {
-      this.extents.delete(chunkOf(key));
+    const earlier = changes.map(({ key }) => this.extents.delete(chunkOf(key)));
+    for (const [index, { key, current }] of changes.entries()) {
       this.damage?.delete(key);
-    }
-    for (const { key, current } of changes) {
       try {
-        if (current) this.extents.add(decodeExtent(current, this.deviceBytes));
+        if (current) this.extents.add(succeeding(earlier[index], decodeExtent(current, this.deviceBytes)));
       } catch (error) {
         (this.damage ??= new Map()).set(key, error);
       }
     }
   }
+}
+
+/** An extent that has only grown has freed nothing, so reads of it need not start again with every append. */
+function succeeding(old: StoredExtent | undefined, extent: StoredExtent): StoredExtent {
+  const grew = old?.offset === extent.offset && old.diskOffset === extent.diskOffset && old.length <= extent.length;
+  return grew ? { ...extent, stamp: old.stamp } : extent;
 }

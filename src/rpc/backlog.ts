@@ -1,0 +1,42 @@
+/** A connection that is not read for this long has stalled. */
+const UNREAD_MS = 1000;
+/** A socket that gives nothing for this long has no older calls in it. */
+const DRAINED_MS = 250;
+
+/** Knows which of a connection's calls may have lain in its socket, or been under way, during a stall. */
+export class Backlog {
+  private stall = { sinceMs: Infinity, endMs: -Infinity };
+  private pausedMs: number | undefined;
+  private hungryMs: number | undefined;
+
+  /** The start of the stall, if a call that was read at `arrivedMs` may have sat through one. */
+  stalledSinceMs(arrivedMs: number): number | undefined {
+    return arrivedMs <= this.stall.endMs ? this.stall.sinceMs : undefined;
+  }
+
+  stalled(sinceMs: number, nowMs: number): void {
+    const goesOn = this.stall.endMs === Infinity;
+    this.stall = { sinceMs: goesOn ? Math.min(sinceMs, this.stall.sinceMs) : sinceMs, endMs: Infinity };
+    if (this.hungryMs !== undefined) this.hungryMs = nowMs;
+  }
+
+  /** The connection has no room for another call. */
+  paused(nowMs: number): void {
+    this.pausedMs ??= nowMs;
+    this.hungryMs = undefined;
+  }
+
+  /** It has room, and is about to look for a call. */
+  reading(nowMs: number): void {
+    if (this.pausedMs !== undefined && nowMs - this.pausedMs > UNREAD_MS) this.stalled(this.pausedMs, nowMs);
+    this.pausedMs = undefined;
+    this.hungryMs ??= nowMs;
+  }
+
+  received(nowMs: number): void {
+    const { hungryMs, stall } = this;
+    if (stall.endMs === Infinity && hungryMs !== undefined && nowMs - hungryMs > DRAINED_MS)
+      stall.endMs = hungryMs + DRAINED_MS;
+    this.hungryMs = undefined;
+  }
+}

@@ -1,0 +1,70 @@
+// A client leaves a stalled node for a peer and writes newer data. Its old request must not land afterwards.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { parseExports } from '#etcfs/nfs/exports.js';
+import { Handles } from '#etcfs/nfs/handles.js';
+import { NfsProgram } from '#etcfs/nfs/nfs-program.js';
+import { RpcServer } from '#etcfs/rpc/server.js';
+import { OPEN_EXPORT } from '../support/cluster.js';
+import { gate, startFilesystem } from '../support/in-process.js';
+import { Nfs, statusOf } from '../support/nfs.js';
+import { cleanup } from '../support/system.js';
+import { Tcp } from '../support/tcp.js';
+
+const STALL_MS = 1200;
+
+async function setUp(t) {
+  const { format, addNode } = await startFilesystem(t);
+  const [a, b] = [await addNode('a'), await addNode('b')];
+  const [busy, ino] = [await a.create('busy'), await a.create('file')];
+  await a.write(busy, 0, 'x');
+  await a.write(ino, 0, 'first');
+  const exports = parseExports([OPEN_EXPORT]);
+  const handles = new Handles(format.secret, exports);
+  const server = new RpcServer(a.lifetime);
+  cleanup(t, () => server.close());
+  const serve = () => server.serve([new NfsProgram(a.lifetime.log, a.fs, handles, format)]);
+  serve();
+  const nfs = new Nfs(await Tcp.open((await server.listen({ host: '127.0.0.1', port: 0 })).port));
+  const [busyHandle, handle] = [busy, ino].map((number) => handles.issue(exports[0], number));
+
+  /** Each begins a stall of node A, and returns what ends it. */
+  const stalls = {
+    'between two runs': () => (server.serve(undefined), serve),
+    'without etcd': () => {
+      const held = gate();
+      a.etcdTaps.get = async (real, request) => (await held.pass(), real(request));
+      return held.open;
+    },
+    'behind reads of a hung device': () => {
+      const held = gate();
+      a.deviceTaps.read = async (real, ...args) => (await held.pass(), real(...args));
+      for (let count = 0; count < 128; count++) nfs.read(busyHandle, 0, 1).catch(() => {});
+      return held.open;
+    },
+  };
+  const writeOld = () => statusOf(nfs.write(handle, 0, Buffer.from('older'))).catch(() => 'closed');
+  return { b, ino, stalls, writeOld };
+}
+
+for (const kind of ['between two runs', 'without etcd', 'behind reads of a hung device']) {
+  test(`a write that waited ${kind} is dropped if a peer went on meanwhile`, async (t) => {
+    const { b, ino, stalls, writeOld } = await setUp(t);
+    const end = stalls[kind]();
+    const old = writeOld();
+    await sleep(STALL_MS);
+    await b.write(ino, 0, 'newer');
+    end();
+    assert.deepEqual([await old, `${await b.read(ino)}`], ['closed', 'newer']);
+  });
+}
+
+test('it is carried out if no peer has committed anything', async (t) => {
+  const { b, ino, stalls, writeOld } = await setUp(t);
+  const end = stalls['without etcd']();
+  const old = writeOld();
+  await sleep(STALL_MS);
+  end();
+  assert.deepEqual([await old, `${await b.read(ino)}`], ['OK', 'older']);
+});
