@@ -29,6 +29,8 @@ export interface InodeLock {
   readonly ino: Ino;
   readonly mode: LockMode;
   readonly key: Key;
+  /** Since when the run has held the lock or a place in its queue. A peer's later request cannot come first. */
+  securedMs: number;
 }
 
 interface Waiter {
@@ -85,7 +87,12 @@ export class InodeLocks {
 
   /** A lock that is not taken yet. No two share a key. */
   name(ino: Ino, mode: LockMode): InodeLock {
-    return { ino, mode, key: keys.lock(ino, mode, `${this.session.lease}-${++this.acquisitions}`) };
+    return {
+      ino,
+      mode,
+      key: keys.lock(ino, mode, `${this.session.lease}-${++this.acquisitions}`),
+      securedMs: Infinity,
+    };
   }
 
   /** What takes the lock, alone or riding another plan. */
@@ -133,12 +140,18 @@ export class InodeLocks {
   private async takeInTurn(lock: InodeLock, waiter: Waiter): Promise<boolean> {
     const { store, session } = this;
     const wantKey = keys.lockWant(lock.ino, session.node);
+    const { clock } = this.runtime;
     while (!(await this.awaitTurn(lock, waiter))) {
       if (!(await store.attempt({ checks: [], writes: [put(wantKey, this.holder, session.lease)] })).applied)
         return false;
+      lock.securedMs = clock.monotonicMs();
     }
-    const plan = combine(this.plan(lock), { checks: [present(keys.inode(lock.ino))], writes: [remove(wantKey)] });
-    return (await store.attempt(plan)).applied;
+    // The place in the queue must last until the lock is taken, or the wait before it proves nothing.
+    const want = this.ownWant(lock.ino);
+    if (!want) lock.securedMs = Infinity;
+    const checks = [present(keys.inode(lock.ino)), ...(want ? [unchanged(want.key, want.revision)] : [])];
+    const { applied } = await store.attempt(combine(this.plan(lock), { checks, writes: [remove(wantKey)] }));
+    return applied;
   }
 
   /** True once nobody is ahead. False if somebody is, and this run has no place in the queue. */

@@ -29,9 +29,12 @@ export class StallWatch {
     this.lockBrokenMs = this.peerCommitSeenMs = this.clock.monotonicMs();
   }
 
-  /** Throws if a request may have been overtaken. `stalledSinceMs` is of a stall that its connection has had. */
-  assertCurrent(arrivedMs: number, stalledSinceMs = Infinity): void {
-    const waited = this.clock.monotonicMs() - arrivedMs > STALLED_MS || arrivedMs <= this.lockBrokenMs;
+  /**
+   * Throws if a request may have been overtaken. Nothing can pass it after `securedMs`. `stalledSinceMs` is of a stall
+   * that its connection has had.
+   */
+  assertCurrent(arrivedMs: number, securedMs: number, stalledSinceMs = Infinity): void {
+    const waited = securedMs - arrivedMs > STALLED_MS || arrivedMs <= this.lockBrokenMs;
     if (this.peerCommitSeenMs >= Math.min(stalledSinceMs, waited ? arrivedMs : Infinity)) {
       throw new Ended('a request sat through a stall while peers went on');
     }

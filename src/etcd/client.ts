@@ -113,14 +113,16 @@ export class EtcdClient implements Etcd {
 
   private async call<T>(send: (member: Member, timeoutMs: number) => Promise<T>): Promise<T> {
     const { current, raised } = this;
-    const timeoutMs = performance.now() < raised.untilMs ? raised.timeoutMs : LEAST_TIMEOUT_MS;
+    const sentMs = performance.now();
+    const timeoutMs = sentMs < raised.untilMs ? raised.timeoutMs : LEAST_TIMEOUT_MS;
     try {
       return await send(this.members[current]!, timeoutMs);
     } catch (error) {
       if (error instanceof EtcdError) throw error;
       const message = messageOf(error);
       const fault = FAULTS.find(([pattern]) => pattern.test(message))?.[1] ?? 'unsure';
-      if (error instanceof GRPCDeadlineExceededError) {
+      // A renewal has a deadline of its own, and missing that says little about a longer one.
+      if (error instanceof GRPCDeadlineExceededError && performance.now() - sentMs > timeoutMs / 2) {
         this.raised = {
           timeoutMs: Math.min(MOST_TIMEOUT_MS, timeoutMs * 2),
           untilMs: performance.now() + RAISED_FOR_MS,

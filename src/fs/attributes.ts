@@ -33,6 +33,11 @@ export class Attributes {
     return this.files.afterRecall(ino, () => this.store.cache.read((view) => this.files.stat(view, ino)));
   }
 
+  /** Has any peer publish what it has acknowledged for the inode. */
+  recall(ino: Ino): Promise<void> {
+    return this.files.afterRecall(ino, () => Promise.resolve());
+  }
+
   /** Undefined if the inode is gone or damaged, or its lock holder does not answer. */
   optional(ino: Ino): Promise<Inode | undefined> {
     const inode = this.get(ino).catch(noneIfRefused);
@@ -53,13 +58,11 @@ export class Attributes {
       return { before: inode, after: inode };
     }
     if (!isRegular(await this.published(ino))) return this.commit(caller, request, (plan) => plan);
-    return this.files.use(ino, 'exclusive', (file) =>
-      file.turns.during(0, Infinity, () => {
-        caller.assertCurrent();
-        // While the lock holds no peer can overtake the request, however long it takes.
-        return this.setLocked({ ...caller, assertCurrent: () => file.assertHeld() }, file, request);
-      }),
-    );
+    return this.files.use(ino, 'exclusive', (file) => {
+      const assertCurrent = (): void => caller.assertCurrent(file.lock.securedMs);
+      assertCurrent();
+      return file.turns.during(0, Infinity, () => this.setLocked({ ...caller, assertCurrent }, file, request));
+    });
   }
 
   private async setLocked(caller: Caller, file: LockedFile, request: SetAttributes): Promise<Change> {

@@ -21,8 +21,11 @@ export interface Request extends Credentials {
 
 /** A request that `Filesystem.admit` has let in, so the cache shows all that was acknowledged before it. */
 export interface Caller extends Omit<Request, 'isAbandoned' | 'stalledSinceMs'> {
-  /** Throws `Ended` if it is too late to carry the request out. Call it just before each change. */
-  readonly assertCurrent: () => void;
+  /**
+   * Throws `Ended` if it is too late to carry the request out. Call it just before each change. Time that passed
+   * after `securedMs` does not count.
+   */
+  readonly assertCurrent: (securedMs?: number) => void;
 }
 
 /** An inode around one operation. `before` is given only if nothing else changed it between the two. */

@@ -19,7 +19,11 @@ export interface Contents {
 
 function sameSpans(a: readonly StampedSpan[], b: readonly StampedSpan[]): boolean {
   const same = (x: StampedSpan, y: StampedSpan): boolean =>
-    x.stamp === y.stamp && x.offset === y.offset && x.diskOffset === y.diskOffset && x.length === y.length;
+    x.stamp === y.stamp &&
+    x.chunk === y.chunk &&
+    x.offset === y.offset &&
+    x.diskOffset === y.diskOffset &&
+    x.length === y.length;
   return a.length === b.length && a.every((span, index) => same(span, b[index]!));
 }
 

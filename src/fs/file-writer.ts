@@ -49,7 +49,7 @@ export class FileWriter {
       history.requireRoom();
       try {
         const written = await this.files.use(ino, 'exclusive', async (file) => {
-          caller.assertCurrent();
+          caller.assertCurrent(file.lock.securedMs);
           if (modeAfterWrite(caller, inode) !== inode.mode) await this.dropPrivileges(caller, file);
           return this.writeLocked(caller, file, write);
         });

@@ -87,9 +87,9 @@ export class Filesystem {
   async admit(request: Request): Promise<Caller> {
     const arrivedMs = this.runtime.clock.monotonicMs();
     await this.store.cache.barrier();
-    const assertCurrent = (): void => {
+    const assertCurrent = (securedMs = this.runtime.clock.monotonicMs()): void => {
       if (request.isAbandoned()) throw new Ended('its client hung up');
-      this.stalls.assertCurrent(arrivedMs, request.stalledSinceMs?.());
+      this.stalls.assertCurrent(arrivedMs, securedMs, request.stalledSinceMs?.());
     };
     const { uid, gid, groups, root, id } = request;
     return { uid, gid, groups, root, id, assertCurrent };

@@ -71,6 +71,8 @@ export class LockedFiles {
       tenure.users++;
       try {
         await tenure.locked;
+        // It may have been broken while the answer to its commit was on the way.
+        tenure.file.assertHeld();
         return await work(tenure.file);
       } catch (error) {
         if (!(error instanceof LockLost)) throw error;
@@ -129,6 +131,7 @@ export class LockedFiles {
     const file = new LockedFile(lock, this.parts);
     const taken = (): void => {
       tenure.held = true;
+      lock.securedMs = Math.min(lock.securedMs, this.runtime.clock.monotonicMs());
       this.review(lock.ino);
     };
     const tenure: Tenure = { file, locked: take(lock).then(taken), held: false, users: 0, lastUsedSweep: this.sweeps };

@@ -1,4 +1,4 @@
-import type { Etcd, KeyValue, LeaseId, Revision, WatchEvent } from '../etcd/etcd.js';
+import { isFault, type Etcd, type KeyValue, type LeaseId, type Revision, type WatchEvent } from '../etcd/etcd.js';
 import { Feed } from '../etcd/feed.js';
 import { patiently, scan } from '../etcd/patience.js';
 import { put, txn } from '../etcd/requests.js';
@@ -62,7 +62,12 @@ export class BlockUsage {
   /** Nodes compact no further than this key. A scan may take longer than they keep history when etcd is filling. */
   private async holdHistory(): Promise<{ lease: LeaseId; revision: Revision }> {
     const lease = await this.etcd.grantLease(LONGEST_SCAN_SECONDS);
-    return { lease, revision: (await this.etcd.txn(txn([], [put(keys.scan(this.node), EMPTY, lease)]))).revision };
+    try {
+      return { lease, revision: (await this.etcd.txn(txn([], [put(keys.scan(this.node), EMPTY, lease)]))).revision };
+    } catch (error) {
+      if (isFault(error, 'no-lease')) return this.holdHistory();
+      throw error;
+    }
   }
 
   private async releaseHistory(lease: LeaseId): Promise<void> {

@@ -2,12 +2,15 @@
 const UNREAD_MS = 1000;
 /** A socket that gives nothing for this long has no older calls in it. */
 const DRAINED_MS = 250;
+/** Nor has one that is never that quiet, once it has been waited on for this long in all. */
+const KEPT_UP_MS = 5000;
 
 /** Knows which of a connection's calls may have lain in its socket, or been under way, during a stall. */
 export class Backlog {
   private stall = { sinceMs: Infinity, endMs: -Infinity };
   private pausedMs: number | undefined;
   private hungryMs: number | undefined;
+  private hungryForMs = 0;
 
   /** The start of the stall, if a call that was read at `arrivedMs` may have sat through one. */
   stalledSinceMs(arrivedMs: number): number | undefined {
@@ -17,6 +20,12 @@ export class Backlog {
   stalled(sinceMs: number, nowMs: number): void {
     const goesOn = this.stall.endMs === Infinity;
     this.stall = { sinceMs: goesOn ? Math.min(sinceMs, this.stall.sinceMs) : sinceMs, endMs: Infinity };
+    this.hungryForMs = 0;
+    this.unwatched(nowMs);
+  }
+
+  /** The process has been too busy to poll the socket, so its silence until now shows nothing. */
+  unwatched(nowMs: number): void {
     if (this.hungryMs !== undefined) this.hungryMs = nowMs;
   }
 
@@ -34,9 +43,10 @@ export class Backlog {
   }
 
   received(nowMs: number): void {
-    const { hungryMs, stall } = this;
-    if (stall.endMs === Infinity && hungryMs !== undefined && nowMs - hungryMs > DRAINED_MS)
-      stall.endMs = hungryMs + DRAINED_MS;
+    const { hungryMs = nowMs, stall } = this;
     this.hungryMs = undefined;
+    this.hungryForMs += nowMs - hungryMs;
+    const isDrained = nowMs - hungryMs > DRAINED_MS || this.hungryForMs > KEPT_UP_MS;
+    if (stall.endMs === Infinity && isDrained) stall.endMs = hungryMs;
   }
 }

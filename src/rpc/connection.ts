@@ -73,7 +73,12 @@ export class Connection {
     const nowMs = this.owner.beat();
     this.grantReservations();
     try {
-      while (programs && this.calls < MOST_CALLS && this.callBytes < MOST_CALL_BYTES && this.hasReplyRoom) {
+      while (
+        programs &&
+        this.calls < MOST_CALLS &&
+        this.callBytes < MOST_CALL_BYTES &&
+        socket.writableLength < MOST_REPLY_BYTES
+      ) {
         backlog.reading(nowMs);
         const record = this.records.next();
         if (record) void this.handle(programs, record, nowMs);

@@ -9,10 +9,11 @@ import type { Program } from './message.js';
 const MOST_CONNECTIONS = 4096;
 const KEEPALIVE_AFTER_MS = 60_000;
 const BEAT_MS = 100;
-/** A process that misses its beats for this long was frozen. */
+/** A process that misses its beats for this long was busy, or frozen. */
+const BUSY_MS = 150;
 const FROZEN_MS = 500;
 /** A connection accepted this soon after a freeze may have been made during it. */
-const ACCEPT_QUEUE_MS = 250;
+const ACCEPT_QUEUE_MS = 1000;
 
 export interface Address {
   readonly host: string;
@@ -65,6 +66,8 @@ export class RpcServer implements Owner {
     if (nowMs - sinceMs > FROZEN_MS) {
       this.freeze = { sinceMs, endMs: nowMs };
       for (const { backlog } of this.connections) backlog.stalled(sinceMs, nowMs);
+    } else if (nowMs - sinceMs > BUSY_MS) {
+      for (const { backlog } of this.connections) backlog.unwatched(nowMs);
     }
     return nowMs;
   }

@@ -79,9 +79,10 @@ export class Disk {
         const { code } = error as NodeJS.ErrnoException;
         if (code === 'ENOSPC' || code === 'EDQUOT') throw new DiskError(true, messageOf(error));
         failingAloneSinceMs = (await this.answers()) ? (failingAloneSinceMs ?? clock.monotonicMs()) : undefined;
-        // A device that has been away may come back without what was in its cache.
-        if (failingAloneSinceMs === undefined) this.onLoss();
-        else if (clock.monotonicMs() - failingAloneSinceMs >= badAfterMs) throw new DiskError(false, messageOf(error));
+        // A device that has been away, however briefly, may come back without what was in its cache.
+        if (attempt === 0 || failingAloneSinceMs === undefined) this.onLoss();
+        if (clock.monotonicMs() - (failingAloneSinceMs ?? Infinity) >= badAfterMs)
+          throw new DiskError(false, messageOf(error));
         if (attempt % ATTEMPTS_PER_WARNING === 0)
           this.runtime.log.warn({ cause: messageOf(error) }, 'waiting for the device');
         await backOff(this.runtime, attempt);

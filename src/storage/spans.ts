@@ -7,9 +7,11 @@ export interface Span {
   readonly length: number;
 }
 
-/** A span whose `stamp` changes whenever its blocks may have been freed. */
+/** A span whose `stamp` or `chunk` changes whenever its blocks may have been freed. */
 export interface StampedSpan extends Span {
   readonly stamp: number;
+  /** The extents of one commit share a stamp. */
+  readonly chunk?: number;
 }
 
 export const endOf = (span: Span): number => span.offset + span.length;

@@ -88,11 +88,12 @@ test('a publication that was on its way when its lock was broken does not land',
   assert.deepEqual(await raw.keys('extent:'), []);
 });
 
-test('a holder that is alive and waits for a slow flush keeps its lock', async (t) => {
+test('a holder that is alive and waits for a slow flush keeps its lock, and the waiter its request', async (t) => {
   const { a, b, ino } = await threeNodes(t);
   await a.write(ino, 0, 'slow', false);
   a.deviceTaps.flush = async (real) => (await sleep(1500), real());
-  assert.equal(`${await b.read(ino)}`, 'slow');
+  await b.write(ino, 4, 'ly');
+  assert.equal(`${await b.read(ino)}`, 'slowly');
 });
 
 test('a wait for optional attributes ends with its run', async (t) => {
@@ -102,6 +103,25 @@ test('a wait for optional attributes ends with its run', async (t) => {
   const attributes = b.fs.attributes.optional(ino);
   b.lifetime.end('fenced');
   await assert.rejects(attributes, /fenced/);
+});
+
+test('a lock that was broken before its taker heard of it is not read under', async (t) => {
+  const { a, b, ino } = await threeNodes(t);
+  await b.write(ino, 0, 'old', false);
+  const held = gate();
+  a.etcdTaps.txn = async (real, request) => {
+    const result = await real(request);
+    if (request.success.some(({ success }) => success?.some(({ key }) => key.includes('/shared/')))) await held.pass();
+    return result;
+  };
+  const early = a.read(ino);
+  await held.reached;
+  await b.write(ino, 0, 'new', false);
+  const late = a.fs.reader.read(await a.caller(), ino, 0, 3);
+  await sleep(20);
+  held.open();
+  assert.equal(`${(await late).data}`, 'new');
+  await early;
 });
 
 test('time without etcd does not count against a holder', async (t) => {

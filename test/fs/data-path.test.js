@@ -106,6 +106,23 @@ test("a read whose block is freed and reused meanwhile does not return the other
   assert.deepEqual(await read, Buffer.alloc(B, 'n'));
 });
 
+test('nor does it when its own file has got that block back, at the same offset', async (t) => {
+  const node = await (await startFilesystem(t)).addNode();
+  const [ino, other] = [await node.create('f'), await node.create('other')];
+  const writeToLowestBlocks = async (...write) => (await node.fs.space.reuseOldBlocks(), node.write(...write));
+  await node.write(ino, 0, Buffer.alloc(3 * B, 'o'));
+  await node.write(ino, B, Buffer.alloc(B, 'o'));
+  node.deviceTaps.read = async (real, offset, target) => {
+    delete node.deviceTaps.read;
+    await node.set(ino, { size: B });
+    await writeToLowestBlocks(other, 0, Buffer.alloc(2 * B, 'X'));
+    await real(offset, target);
+    await node.unlink('other');
+    await writeToLowestBlocks(ino, B, Buffer.alloc(2 * B, 'n'));
+  };
+  assert.deepEqual(await node.read(ino, 2 * B, B), Buffer.alloc(B, 'n'));
+});
+
 test('a read that keeps losing to writers takes its turn under the lock', async () => {
   const node = await addNode('loser');
   const ino = await node.create('loser');

@@ -3,7 +3,6 @@ import { test } from 'node:test';
 import { startCluster } from '../support/cluster.js';
 import { startEtcd } from '../support/etcd.js';
 import { checkStore, parseExtent } from '../support/invariants.js';
-import { eventually } from '../support/system.js';
 import { bootGuest, folderWithTree, HOST, shell } from './guest.js';
 
 const FLOATING = '192.0.2.100';
@@ -54,9 +53,9 @@ test('Linux copies a tree while its node is killed and the address moves, and se
     await giveAddress(to);
   }
   await guest.await('mounted');
-  await eventually('the copy to be under way', async () => (await raw.keys('extent:')).length >= 15);
+  await guest.until('the copy to be under way', async () => (await raw.keys('extent:')).length >= 15);
   await failOver(nodes[0], nodes[1]);
-  await eventually('the large file to be under way', async () => (await raw.keys('arena:b/')).length >= 2, 1_000_000);
+  await guest.until('the large file to be under way', async () => (await raw.keys('arena:b/')).length >= 2);
   await failOver(nodes[1], nodes[2]);
   guest.tell('moved');
   await guest.finished();

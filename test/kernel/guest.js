@@ -5,7 +5,7 @@ import { eventually, launch, repository, requireTool, run, scratch } from '../su
 
 /** This side of the guests' bridge, in the namespace that test/kernel/run has made. */
 export const HOST = '192.0.2.1';
-const LIMIT_MS = 1_500_000;
+const LIMIT_MS = 900_000;
 
 export async function shell(t, script) {
   const { status, stdout, stderr } = await run(t, 'bash', ['-euo', 'pipefail', '-c', script]);
@@ -33,16 +33,14 @@ export function bootGuest(t, folder, script) {
     'set -euo pipefail\ntrap \'echo "failed: $BASH_COMMAND"\' ERR\ntell() { : >"/host/$1"; }\nawait() { until [ -e "/host/$1" ]; do sleep 0.2; done; }\n';
   writeFileSync(join(folder, 'script'), prelude + script);
   const guest = launch(t, repository('test/tools/linux-guest'), ['script'], { cwd: folder });
+  async function until(what, probe) {
+    await eventually(what, async () => guest.status !== undefined || probe(), LIMIT_MS);
+    assert(await probe(), guest.stdout + guest.stderr);
+  }
   return {
+    until,
     tell: (name) => writeFileSync(join(folder, name), ''),
-    async await(name) {
-      await eventually(
-        `the guest to say ${name}`,
-        () => existsSync(join(folder, name)) || guest.status !== undefined,
-        LIMIT_MS,
-      );
-      assert(existsSync(join(folder, name)), guest.stdout + guest.stderr);
-    },
+    await: (name) => until(`the guest to say ${name}`, () => existsSync(join(folder, name))),
     async finished() {
       assert.equal(await guest.exited, 0, guest.stdout + guest.stderr);
       return guest.stdout;

@@ -22,7 +22,7 @@ test('Linux mounts etcfs dev, commits a source tree with git, and finds every by
     grep -q 'rsize=1048576,wsize=1048576' /proc/mounts
     cd /mnt && mkdir tree odd && chown 1000:1000 tree
     as_user() { HOME=/mnt/tree setpriv --reuid 1000 --regid 1000 --clear-groups "$@"; }
-    as_user tar -C tree -xf /host/tree.tar
+    as_user tar -C tree -x </host/tree.tar
     as_user git -C tree init -q
     as_user git -C tree add -Af
     as_user git -C tree -c user.name=test -c user.email=test@localhost -c gc.auto=0 commit -qm tree

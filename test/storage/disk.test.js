@@ -61,7 +61,7 @@ test('a write waits for a device that can only be read', async (t) => {
   await new Disk(
     hurried(t),
     { read: async () => {}, write: async () => failures-- > 0 && failure('EIO') },
-    assert.fail,
+    () => {},
   ).write(4096, Buffer.of(1));
   assert.equal(failures, -1);
 });
@@ -69,8 +69,15 @@ test('a write waits for a device that can only be read', async (t) => {
 test('a block that fails for 30 s while the label reads is bad, and a full volume is full', async (t) => {
   const runtime = hurried(t);
   const device = { read: async (offset) => offset > 0 && failure('EIO'), write: () => failure('ENOSPC') };
-  const disk = new Disk(runtime, device, assert.fail);
+  const disk = new Disk(runtime, device, () => {});
   await assert.rejects(disk.read(4096, Buffer.of(0)), { full: false });
   await assert.rejects(disk.write(4096, Buffer.of(0)), { full: true });
   assert.equal(runtime.clock.monotonicMs(), 30_000);
+});
+
+test('a device that fails once and is back for the probe has still lost its cache', async (t) => {
+  let [failures, losses] = [1, 0];
+  const device = { read: async () => {}, write: async () => failures-- > 0 && failure('EIO') };
+  await new Disk(hurried(t), device, () => losses++).write(4096, Buffer.of(1));
+  assert.equal(losses, 1);
 });
