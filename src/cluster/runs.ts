@@ -2,6 +2,7 @@ import type { KeyValue } from '../etcd/etcd.js';
 import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
 import { decodeUint64 } from '../meta/records.js';
+import { messageOf, printable, Refusal } from '../runtime/refusal.js';
 import type { Writer } from '../storage/extent-map.js';
 import type { ProcessIdentity } from './host.js';
 
@@ -39,7 +40,11 @@ export function knownRuns(cache: Cache): KnownRun[] {
 }
 
 export function generationIn(stored: KeyValue | undefined): number {
-  return stored ? decodeUint64(stored.value) : 0;
+  try {
+    return stored ? decodeUint64(stored.value) : 0;
+  } catch (error) {
+    throw new Refusal(`etcd's ${printable(stored!.key)} key is damaged: ${messageOf(error)}`);
+  }
 }
 
 /** The arena keys of a run: those written after it joined, and before the next run of its node did. */

@@ -79,7 +79,7 @@ export class Filesystem {
     this.namespace = new Namespace(store, history, this.files, this.attributes);
     this.reader = new FileReader(store.cache, disk, this.files);
     this.writer = new FileWriter(parts, this.files, this.reader);
-    this.xattrs = new Xattrs(store, history, this.files);
+    this.xattrs = new Xattrs(store, history, this.files, this.attributes);
     this.orphans = new Orphans(runtime, store);
   }
 

@@ -4,6 +4,7 @@ import * as keys from '../meta/keys.js';
 import type { Ino, Name } from '../meta/keys.js';
 import { checkXattrName, planXattr, PUBLISH_XATTR } from '../meta/plans/xattr.js';
 import type { Store } from '../meta/store.js';
+import type { Attributes } from './attributes.js';
 import type { Caller } from './caller.js';
 import type { LockedFiles } from './locked-files.js';
 import { READ, requireRights, WRITE } from './permissions.js';
@@ -14,6 +15,7 @@ export class Xattrs {
     private readonly store: Store,
     private readonly history: History,
     private readonly files: LockedFiles,
+    private readonly attributes: Attributes,
   ) {}
 
   get(caller: Caller, ino: Ino, name: Name): Promise<Buffer> {
@@ -38,7 +40,7 @@ export class Xattrs {
     const { store, files } = this;
     await store.cache.read((view) => requireRights(caller, view.inode(ino).value, WRITE));
     if (name === PUBLISH_XATTR && value) {
-      await files.afterRecall(ino, () => Promise.resolve());
+      await this.attributes.recall(ino);
       return files.release(ino);
     }
     if (value) this.history.requireRoom();

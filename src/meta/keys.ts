@@ -24,7 +24,6 @@ export const dirent = (directory: Ino, name: Name): Key => `dirent:${directory}/
 export const xattrs = (ino: Ino): Key => `xattr:${ino}/`;
 export const xattr = (ino: Ino, name: Name): Key => `xattr:${ino}/${name}`;
 
-export const QUOTAS = 'quota:';
 export const quota = (directory: Ino): Key => `quota:${directory}`;
 
 export const EXTENTS = 'extent:';

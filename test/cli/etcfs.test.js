@@ -131,6 +131,8 @@ test('serve names the cause of a wrong endpoint, device or option in one line', 
     [serve(), /ETCFS_LEASE_TTL.*at least 2s/, { env: { ...process.env, ETCFS_LEASE_TTL: '1s' } }],
     [['serve'], /required option '--etcd-endpoints/],
   ]);
+  await raw.plant({ 'gen:x': '7' });
+  await assertRefused(t, serve('--node-id', 'x', '--listen', '127.0.0.1:0'), /gen:x key is damaged: 1 bytes, not 8/);
   await raw.plant({ format: '{"version":2}' });
   await assertRefused(t, serve(), /has format 2, and this release reads up to format 1/);
 });
