@@ -4,7 +4,22 @@ import globals from 'globals';
 import typescript from 'typescript-eslint';
 
 /** From the top down. A package may import only those after it. */
-const PACKAGES = ['cli', 'daemon', 'nfs', 'fs', 'cluster', 'meta', 'storage', 'etcd', 'rpc', 'runtime'];
+const PACKAGES = [
+  'cli',
+  'daemon',
+  'nlm',
+  'nfs',
+  'gateway',
+  'check',
+  'fs',
+  'cluster',
+  'meta',
+  'storage',
+  'etcd',
+  'rpc',
+  'nbd',
+  'runtime',
+];
 
 const importDirection = PACKAGES.map((name, index) => {
   const above = PACKAGES.slice(0, index).join('|');

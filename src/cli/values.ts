@@ -1,5 +1,5 @@
 import { InvalidArgumentError } from 'commander';
-import type { Address } from '../rpc/server.js';
+import type { Address } from '../runtime/network.js';
 
 // Parsers for the values of options. Commander puts the option's name before their messages.
 
@@ -57,6 +57,10 @@ export function endpoints(text: string): string[] {
 /** It is part of etcd keys, where a slash or colon would shift their fields. */
 export function nodeId(text: string): string {
   return /^[\w.-]{1,64}$/.test(text) ? text : invalid('up to 64 letters, digits, dots, dashes and underscores');
+}
+
+export function whole(text: string): number {
+  return /^\d{1,15}$/.test(text.trim()) ? Number(text) : invalid('a whole number');
 }
 
 export function countUpTo(most: number): (text: string) => number {

@@ -5,8 +5,8 @@ import { NO_CHANGE, type Plan } from '../meta/plan.js';
 import { encodeUint64 } from '../meta/records.js';
 import type { Store } from '../meta/store.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
-import type { Host } from './host.js';
 import type { Session } from './join.js';
+import type { Route } from './route.js';
 import { arenasOf, knownRuns } from './runs.js';
 
 const FREE = Buffer.from('free');
@@ -75,13 +75,13 @@ export class Arenas {
     return outcome && { id: plan.id, revision: outcome.revision };
   }
 
-  /** Takes over the arenas of this node's earlier runs whose processes are provably gone. */
-  async takeBack(host: Host): Promise<{ id: number; revision: Revision }[]> {
+  /** Takes over the arenas of this node's earlier runs that are provably cut off. */
+  async takeBack(route: Route): Promise<{ id: number; revision: Revision }[]> {
     const { store, session } = this;
     const taken: { id: number; revision: Revision }[] = [];
     for (const run of knownRuns(store.cache)) {
-      if (run.node !== session.node || run.generation >= session.generation || !run.record) continue;
-      if ((await host.fateOf(run.record.process)) !== 'ended') continue;
+      if (run.node !== session.node || run.generation >= session.generation) continue;
+      if (!(await route.isCutOff(run))) continue;
       const rewrites = arenasOf(store.cache, run).map(async (arena) => {
         const plan = this.planClaim(idOf(arena), { checks: [unchanged(arena.key, arena.revision)], writes: [] });
         const { applied, revision } = await store.attempt(plan);

@@ -1,7 +1,7 @@
 import { execFile } from 'node:child_process';
 import { printable, Refusal } from '../runtime/refusal.js';
-import type { Writer } from '../storage/extent-map.js';
 import type { Fencer } from './fencing.js';
+import type { KnownRun } from './runs.js';
 
 /** A timeout is a failure: it confirms nothing. */
 const TIMEOUT_MS = 120_000;
@@ -39,12 +39,13 @@ export class FenceAgent implements Fencer {
     });
   }
 
-  async cutOff({ node }: Writer, signal: AbortSignal): Promise<true> {
+  async cutOff({ node, record }: KnownRun, signal: AbortSignal): Promise<boolean> {
     const given = (which: string | undefined): string[] =>
       this.options.filter((option) => option.node === which).map(({ line }) => line);
     // Of two lines with one name, the agent takes the later.
     await this.call(['action=off', `nodename=${node}`, `port=${node}`, ...given(undefined), ...given(node)], signal);
-    return true;
+    // Switching a machine off does not recall what it has sent to an NBD server.
+    return !record?.nbd;
   }
 
   private call(lines: readonly string[], signal?: AbortSignal): Promise<void> {

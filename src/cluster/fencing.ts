@@ -7,7 +7,6 @@ import { Doorbell } from '../runtime/doorbell.js';
 import { messageOf } from '../runtime/refusal.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
-import type { Writer } from '../storage/extent-map.js';
 import { planFreeArena } from './arenas.js';
 import type { Session } from './join.js';
 import { arenasOf, knownRuns, type KnownRun } from './runs.js';
@@ -18,7 +17,7 @@ const RETRY_AFTER_MS = 2000;
 /** A way to keep a run from the device. */
 export interface Fencer {
   /** True if the run is confirmed cut off, false if this kind of fence cannot do that. Throws if it failed. */
-  cutOff(run: Writer, signal: AbortSignal): Promise<boolean>;
+  cutOff(run: KnownRun, signal: AbortSignal): Promise<boolean>;
 }
 
 /** Leaves a dead run's arenas in quarantine: readable, and never allocated from. */
@@ -97,6 +96,7 @@ export class Fencing {
     } catch (error) {
       runtime.signal.throwIfAborted();
       log.error({ cause: messageOf(error) }, 'a fence failed, and will be tried again');
+      runtime.meter.count('fenceFailed');
       await store.attempt({ checks: [ownClaim], writes: [remove(claimKey)] });
       return sleep(runtime, RETRY_AFTER_MS);
     }
@@ -109,8 +109,10 @@ export class Fencing {
     ];
     if (confirmed) writes.push(put(run.stored.key, encodeJson({ ...run.record, cutOff: true })));
     const { applied } = await store.attempt({ checks: [ownClaim, sameRun], writes });
-    if (applied)
+    if (applied) {
       log.warn(confirmed ? 'fenced a node; freeing its arenas' : 'fenced a node; its arenas are quarantined');
+      runtime.meter.count('fenced');
+    }
     this.bell.ring();
   }
 }

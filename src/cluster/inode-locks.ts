@@ -199,7 +199,9 @@ export class InodeLocks {
       checks: [unchanged(stuck.key, stuck.revision)],
       writes: claims.map(({ key }) => remove(key)),
     });
-    if (applied) this.runtime.log.warn({ ino, holder: stuck.node, kind: stuck.kind }, 'broke the lock of a stuck node');
+    if (!applied) return;
+    this.runtime.log.warn({ ino, holder: stuck.node, kind: stuck.kind }, 'broke the lock of a stuck node');
+    this.runtime.meter.count('lockBroken');
   }
 
   private ownWant(ino: Ino): Claim | undefined {

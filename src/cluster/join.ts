@@ -24,6 +24,7 @@ export interface Applicant {
   /** Whole seconds. */
   readonly leaseTtlMs: number;
   readonly host: Host;
+  readonly nbd: RunRecord['nbd'];
 }
 
 /** A run's place in the cluster. */
@@ -100,7 +101,7 @@ async function register(
   applicant: Applicant,
   standing: Standing,
 ): Promise<Session | undefined> {
-  const { node, clusterName, address, leaseTtlMs, host } = applicant;
+  const { node, clusterName, address, leaseTtlMs, host, nbd } = applicant;
   const { timeSlot } = standing;
   const generation = generationIn(standing.generation) + 1;
   let leaseSentMs = 0;
@@ -120,7 +121,7 @@ async function register(
     [
       put(keys.generation(node), encodeUint64(generation)),
       put(keys.membership(node), encodeJson(record), lease),
-      put(keys.run(node, generation), encodeJson({ process: host.process, leaseTtlMs } satisfies RunRecord)),
+      put(keys.run(node, generation), encodeJson({ process: host.process, leaseTtlMs, nbd } satisfies RunRecord)),
       put(keys.slot(timeSlot), Buffer.from(node), lease),
       ...[keys.departed(node), keys.fencePending(node), keys.fenceDone(node)].map(remove),
       ...Committer.opening({ node, generation }),

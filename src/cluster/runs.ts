@@ -10,6 +10,8 @@ import type { ProcessIdentity } from './host.js';
 export interface RunRecord {
   readonly process: ProcessIdentity;
   readonly leaseTtlMs: number;
+  /** Set if its writes go to an NBD server, where they may outlive it. `gateway` names that if it is ours. */
+  readonly nbd?: { readonly gateway?: string };
   /** Set once a fence has confirmed that the run can no longer reach the device. */
   readonly cutOff?: true;
 }

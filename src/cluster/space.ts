@@ -11,8 +11,8 @@ import { sleep } from '../runtime/waiting.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
 import { Allocator } from './allocator.js';
 import { Arenas } from './arenas.js';
-import type { Host } from './host.js';
 import type { Session } from './join.js';
+import type { Route } from './route.js';
 
 const POLL_MS = 10;
 const TEND_EVERY_MS = 1000;
@@ -62,18 +62,18 @@ export class Space {
     return Math.max(0, this.store.format.deviceBytes - usedBlocks * BLOCK_BYTES);
   }
 
-  async takeBack(host: Host): Promise<void> {
-    for (const arena of await this.arenas.takeBack(host)) await this.open(arena);
+  async takeBack(route: Route): Promise<void> {
+    for (const arena of await this.arenas.takeBack(route)) await this.open(arena);
   }
 
   /** Answers peers that are short of space, and picks up after earlier runs that end late, until the run ends. */
-  async tend(host: Host): Promise<void> {
+  async tend(route: Route): Promise<void> {
     const bell = new Doorbell(this.runtime);
     this.store.cache.table(keys.ARENA_WANTS).follow(bell.ring);
     for (;;) {
       await bell.wait(this.peerComesFirst() ? POLL_MS : TEND_EVERY_MS);
       if (this.leaving) return;
-      await (this.tending = this.takeBack(host).then(() => (this.peerComesFirst() ? this.giveUpOne() : undefined)));
+      await (this.tending = this.takeBack(route).then(() => (this.peerComesFirst() ? this.giveUpOne() : undefined)));
     }
   }
 

@@ -3,7 +3,7 @@ import { existsSync } from 'node:fs';
 import { mkdir, stat } from 'node:fs/promises';
 import { createServer, type Server } from 'node:net';
 import { join } from 'node:path';
-import { formatAddress, type Address } from '../rpc/server.js';
+import { formatAddress, type Address } from '../runtime/network.js';
 import { messageOf, Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { deferred, ending } from '../runtime/waiting.js';

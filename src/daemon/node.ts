@@ -1,28 +1,19 @@
-import type { Export } from '../nfs/exports.js';
-import { Handles } from '../nfs/handles.js';
-import { MountProgram } from '../nfs/mount-program.js';
-import { NfsProgram } from '../nfs/nfs-program.js';
-import type { RpcServer } from '../rpc/server.js';
 import { Refusal } from '../runtime/refusal.js';
 import { Ended, lifetimeWithin, type Lifetime, type Runtime } from '../runtime/runtime.js';
 import { ending } from '../runtime/waiting.js';
 import { startRun, type NodeParts, type Run } from './run.js';
+import type { Service } from './service.js';
 
 /** A log line that says the node is ready. */
 export const SERVING = 'serving';
 
 /** Serves one run after another. A run that loses its place in the cluster is dropped, and the node joins anew. */
 export class Node {
-  private readonly handles: Handles;
-
   constructor(
     private readonly runtime: Runtime,
     private readonly parts: NodeParts,
-    private readonly listener: RpcServer,
-    private readonly exports: readonly Export[],
-  ) {
-    this.handles = new Handles(parts.format.secret, exports);
-  }
+    private readonly services: readonly Service[],
+  ) {}
 
   /** Returns once `stop` has aborted and the node has left cleanly. */
   async serve(stop: AbortSignal): Promise<void> {
@@ -31,15 +22,17 @@ export class Node {
       let run: Run | undefined;
       try {
         run = await this.start(lifetime, stop);
-        await this.serveRun(lifetime, run, stop);
+        await this.serveRun(run, stop);
       } catch (error) {
         this.runtime.signal.throwIfAborted();
         if (!(error instanceof Ended)) throw error;
         if (run && stop.aborted) throw new Refusal(`could not publish and leave: ${error.message}`);
-        if (!stop.aborted) this.runtime.log.warn({ cause: error.message }, 'fenced itself; joining again');
+        if (stop.aborted) return;
+        this.runtime.log.warn({ cause: error.message }, 'fenced itself; joining again');
+        this.runtime.meter.count('selfFenced');
       } finally {
         lifetime.end('it stopped');
-        this.listener.hangUp();
+        for (const service of this.services) service.hangUp();
         // The next run takes this one's arenas back, so no write of this one may still be on its way.
         await run?.fs.disk.drain();
       }
@@ -57,15 +50,16 @@ export class Node {
     }
   }
 
-  private async serveRun(lifetime: Lifetime, { fs, store, leave }: Run, stop: AbortSignal): Promise<void> {
-    const { handles, listener, parts } = this;
+  private async serveRun(run: Run, stop: AbortSignal): Promise<void> {
+    const { lifetime, store, leave } = run;
+    const { services, parts } = this;
     const { log } = this.runtime;
     lifetime.signal.throwIfAborted();
-    listener.serve([new NfsProgram(log, fs, handles, parts.format), new MountProgram(log, fs, handles, this.exports)]);
+    for (const service of services) service.serve(run);
     log.info({ address: parts.address, generation: store.writer.generation }, SERVING);
     await ending(stop, lifetime.signal);
     lifetime.signal.throwIfAborted();
-    const left = listener.drain().then(leave);
+    const left = Promise.all(services.map((service) => service.drain())).then(leave);
     await Promise.race([left, ending(lifetime.signal).then(() => lifetime.signal.throwIfAborted())]);
     log.info('left the cluster');
   }

@@ -1,7 +1,8 @@
 import { Fencing, type Fencer } from '../cluster/fencing.js';
 import type { Host } from '../cluster/host.js';
-import { join } from '../cluster/join.js';
+import { join, type Session } from '../cluster/join.js';
 import { Membership } from '../cluster/membership.js';
+import type { Route } from '../cluster/route.js';
 import type { Etcd } from '../etcd/etcd.js';
 import { Filesystem } from '../fs/filesystem.js';
 import { BlockUsage } from '../meta/block-usage.js';
@@ -11,12 +12,11 @@ import { History } from '../meta/history.js';
 import { Store } from '../meta/store.js';
 import { Timestamps } from '../meta/timestamp.js';
 import { inBackground, type Lifetime } from '../runtime/runtime.js';
-import type { Device } from '../storage/device.js';
 
 /** What a node keeps from one run to the next. */
 export interface NodeParts {
   readonly etcd: Etcd;
-  readonly device: Device;
+  readonly route: Route;
   readonly format: Format;
   readonly host: Host;
   readonly fencer: Fencer;
@@ -25,10 +25,14 @@ export interface NodeParts {
   readonly leaseTtlMs: number;
   readonly timeQueueMs: number;
   readonly etcdQuotaBytes: number;
+  /** 0 turns the scrubber off. */
+  readonly scrubKeysPerSecond: number;
   readonly cacheLimits: CacheLimits;
 }
 
 export interface Run {
+  readonly lifetime: Lifetime;
+  readonly session: Session;
   readonly store: Store;
   readonly fs: Filesystem;
   /** Publishes, gives everything up, and departs. No request may be under way. */
@@ -37,8 +41,8 @@ export interface Run {
 
 /** Joins the cluster and builds all the state of one run, which is dropped whole when `lifetime` ends. */
 export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Run> {
-  const { etcd, device, format, host, timeQueueMs } = parts;
-  const session = await join(lifetime, etcd, { ...parts, clusterName: format.uuid });
+  const { etcd, route, format, timeQueueMs } = parts;
+  const session = await join(lifetime, etcd, { ...parts, clusterName: format.uuid, nbd: route.nbd });
   const membership = new Membership(lifetime, etcd, session);
   const store = new Store(
     lifetime,
@@ -54,10 +58,11 @@ export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Ru
   membership.watch(store);
 
   const history = new History(lifetime, etcd, parts.etcdQuotaBytes, store.cache);
+  const device = route.attach(lifetime, session);
   const fs = new Filesystem(lifetime, { session, store, usage, history, device, timeQueueMs });
-  await Promise.all([fs.space.takeBack(host), history.check()]);
+  await Promise.all([fs.space.takeBack(route), history.check()]);
   inBackground(history.keep());
-  inBackground(fs.space.tend(host));
+  inBackground(fs.space.tend(route));
   inBackground(fs.orphans.tend());
   inBackground(new Fencing(lifetime, store, session, parts.fencer).tend());
 
@@ -65,5 +70,5 @@ export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Ru
     await fs.surrender();
     await membership.leave(store);
   };
-  return { store, fs, leave };
+  return { lifetime, session, store, fs, leave };
 }

@@ -1,28 +1,30 @@
 import type { Fencer } from '../cluster/fencing.js';
 import { linuxHost } from '../cluster/host.js';
+import { localRoute } from '../cluster/route.js';
 import type { EtcdAccess } from '../etcd/member.js';
 import { CACHE_LIMITS } from '../meta/cache/cache.js';
 import type { Format } from '../meta/format.js';
-import type { Export } from '../nfs/exports.js';
-import { formatAddress, RpcServer, type Address } from '../rpc/server.js';
+import { formatAddress } from '../runtime/network.js';
 import { Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import type { Device } from '../storage/device.js';
 import { withDevice } from '../storage/file-device.js';
 import { readLabel } from '../storage/label.js';
 import { requireFormat, withEtcd } from './connect.js';
+import { NfsService, type NfsOptions } from './nfs-service.js';
 import { Node } from './node.js';
+import type { Service } from './service.js';
 
 export interface ServeOptions {
   readonly access: EtcdAccess;
   readonly devicePath: string;
   readonly node: string;
-  readonly listen: Address;
-  readonly exports: readonly Export[];
+  readonly nfs: NfsOptions;
   readonly fencer: Fencer;
   readonly leaseTtlMs: number;
   readonly timeQueueMs: number;
   readonly etcdQuotaBytes: number;
+  readonly scrubKeysPerSecond: number;
 }
 
 /** Runs a node on real etcd, a real device and a TCP port, until `stop` aborts. */
@@ -31,13 +33,23 @@ export function serve(runtime: Runtime, options: ServeOptions, stop: AbortSignal
     const format = requireFormat(found, options.access);
     await withDevice(options.devicePath, async (device) => {
       await checkDevice(device, options.devicePath, format);
-      const server = new RpcServer(runtime);
+      const nfs = new NfsService(runtime, options.nfs);
+      const services: Service[] = [nfs];
       try {
-        const address = formatAddress(await server.listen(options.listen));
-        const parts = { ...options, etcd, device, format, address, host: await linuxHost(), cacheLimits: CACHE_LIMITS };
-        await new Node(runtime, parts, server, options.exports).serve(stop);
+        const address = formatAddress(await nfs.listen());
+        const host = await linuxHost();
+        const parts = {
+          ...options,
+          etcd,
+          route: localRoute(device, host),
+          format,
+          address,
+          host,
+          cacheLimits: CACHE_LIMITS,
+        };
+        await new Node(runtime, parts, services).serve(stop);
       } finally {
-        server.close();
+        for (const service of services) await service.close();
       }
     });
   });

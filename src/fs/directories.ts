@@ -6,6 +6,7 @@ import { FileType, typeOf, type Inode } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import type { Ino, Name } from '../meta/keys.js';
 import type { Place } from '../meta/plans/create.js';
+import type { Meter } from '../runtime/meter.js';
 import type { Caller } from './caller.js';
 import { checkName, DOT, DOT_DOT, parentWithin, resolveDirectory } from './paths.js';
 import { EXECUTE, READ, requireRights } from './permissions.js';
@@ -29,7 +30,10 @@ export type PageBudget = () => (name: Name) => boolean;
 
 /** Looks names up and lists them. */
 export class Directories {
-  constructor(private readonly cache: Cache) {}
+  constructor(
+    private readonly cache: Cache,
+    private readonly meter: Meter,
+  ) {}
 
   resolve(path: readonly Name[]): Promise<Ino> {
     return this.cache.read((view) => resolveDirectory(view, path));
@@ -61,13 +65,22 @@ export class Directories {
 
   /** The entries after `cookie`. None, short of the end, means that the next did not fit. */
   async list(caller: Caller, directory: Ino, cookie: bigint, budget: PageBudget): Promise<Listing> {
+    let wasIndexed = true;
     for (let from = cookie + 1n; ;) {
-      const page = await this.cache.read((view) => pageFrom(view, caller, directory, from, budget()));
-      if (page.entries.length > 0 || page.nextWindow === undefined) return page;
+      const page = await this.cache.read((view) => {
+        wasIndexed &&= view.isIndexed(directory, pastDots(from));
+        return pageFrom(view, caller, directory, from, budget());
+      });
+      if (page.entries.length > 0 || page.nextWindow === undefined) {
+        this.meter.count(wasIndexed ? 'pageResumed' : 'pageReread');
+        return page;
+      }
       from = page.nextWindow;
     }
   }
 }
+
+const pastDots = (cookie: bigint): bigint => (cookie < FIRST_COOKIE ? FIRST_COOKIE : cookie);
 
 function pageFrom(
   view: View,
@@ -78,7 +91,7 @@ function pageFrom(
 ): Listing & { nextWindow?: bigint | undefined } {
   requireRights(caller, view.directory(ino).value, READ);
   const directory = view.stat(ino);
-  const index = view.listing(ino, from < FIRST_COOKIE ? FIRST_COOKIE : from);
+  const index = view.listing(ino, pastDots(from));
   const dots =
     from >= FIRST_COOKIE
       ? []

@@ -67,7 +67,7 @@ export class Filesystem {
       disk,
       space,
       allocator: space.allocator,
-      verifier: new WriteVerifier(runtime.random),
+      verifier: new WriteVerifier(runtime),
     };
     this.store = store;
     this.disk = disk;
@@ -75,7 +75,7 @@ export class Filesystem {
     this.stalls = new StallWatch(runtime.clock, store.cache, session.node);
     this.files = new LockedFiles(runtime, parts, locks, this.stalls, timeQueueMs);
     this.attributes = new Attributes(store, this.files, locks);
-    this.directories = new Directories(store.cache);
+    this.directories = new Directories(store.cache, runtime.meter);
     this.namespace = new Namespace(store, history, this.files, this.attributes);
     this.reader = new FileReader(store.cache, disk, this.files);
     this.writer = new FileWriter(parts, this.files, this.reader);

@@ -146,6 +146,7 @@ export class LockedFiles {
     if (!this.locks.holds(tenure.file.lock)) this.lose(tenure);
     else if (!tenure.recalled && this.locks.isRecalled(ino)) {
       tenure.recalled = true;
+      this.runtime.meter.count('lockRecalled');
       inBackground(this.locks.plead(tenure.file.lock));
       inBackground(this.end(tenure));
     }

@@ -90,8 +90,11 @@ export class Committer {
 
   private async send(lane: Lane, batch: Batch, submissions: readonly Submission[]): Promise<void> {
     const now = this.timestamps.next();
+    const { clock, meter } = this.run;
+    const sentMs = clock.monotonicMs();
     const landing = await lane.send(batch.operations(lane.refusals, encodeDirectoryTimes({ mtime: now, ctime: now })));
     if (landing instanceof EtcdError) return this.isolate(lane, submissions, landing);
+    meter.committed(submissions.length, clock.monotonicMs() - sentMs);
     const sharedDirectories = batch.sharedDirectories();
     submissions.forEach(({ outcome }, index) => {
       outcome.resolve({ applied: landing.applied(index), revision: landing.revision, sharedDirectories });

@@ -47,6 +47,12 @@ export const arenaWant = (node: string): Key => `arena_want:${node}`;
 export const ORPHANS = 'orphan:';
 export const orphan = (node: string, ino: Ino): Key => `orphan:${node}/${ino}`;
 
+export const HOLDS = 'hold:';
+export const holds = (ino: Ino): Key => `hold:${ino}/`;
+export const hold = (ino: Ino, holder: string): Key => `hold:${ino}/${holder}`;
+
+export const FILE_LOCKS = 'file_lock:';
+
 export const MEMBERS = 'membership:';
 export const membership = (node: string): Key => `membership:${node}`;
 export const GENERATIONS = 'gen:';

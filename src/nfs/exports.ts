@@ -1,7 +1,7 @@
-import { BlockList, isIP } from 'node:net';
 import type { Credentials } from '../fs/caller.js';
 import { DOT, DOT_DOT } from '../fs/paths.js';
 import type { Name } from '../meta/keys.js';
+import { parseNetwork } from '../runtime/network.js';
 import { Refusal } from '../runtime/refusal.js';
 
 const NOBODY = 65_534;
@@ -88,15 +88,7 @@ function parseRule(text: string, refuse: (why: string) => never): Rule {
 
 function parseClients(text: string, refuse: (why: string) => never): Pick<Rule, 'matches' | 'prefixBits'> {
   if (text === '*') return { matches: () => true, prefixBits: -1 };
-  const [, address = '', bits] = /^([^/]*)(?:\/(\d+))?$/.exec(text) ?? [];
-  const allBits = isIP(address) === 6 ? 128 : 32;
-  const prefixBits = Number(bits ?? allBits);
-  if (!isIP(address) || prefixBits > allBits)
-    refuse(`${JSON.stringify(text)} is not *, an IP address, or a network like 10.0.0.0/8`);
-  const familyOf = (ip: string): 'ipv4' | 'ipv6' => (isIP(ip) === 6 ? 'ipv6' : 'ipv4');
-  const network = new BlockList();
-  network.addSubnet(address, prefixBits, familyOf(address));
-  return { matches: (client) => network.check(client, familyOf(client)), prefixBits };
+  return parseNetwork(text) ?? refuse(`${JSON.stringify(text)} is not *, an IP address, or a network like 10.0.0.0/8`);
 }
 
 /** The rule that lets a client use an export, if any does. */

@@ -1,4 +1,5 @@
 import type { Socket } from 'node:net';
+import { plainAddress } from '../runtime/network.js';
 import { crash, Ended, type Runtime } from '../runtime/runtime.js';
 import { deferred, type Deferred } from '../runtime/waiting.js';
 import { Backlog } from './backlog.js';
@@ -38,7 +39,7 @@ export class Connection {
     private readonly socket: Socket,
     private readonly owner: Owner,
   ) {
-    const address = (socket.remoteAddress ?? '').replace(/^::ffff:(?=.*\.)/, '');
+    const address = plainAddress(socket.remoteAddress);
     this.peer = { address, port: socket.remotePort ?? 0, isGone: () => socket.destroyed };
     socket.on('error', () => socket.destroy());
     socket.on('drain', () => this.pump()).on('close', () => this.pump());

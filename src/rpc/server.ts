@@ -1,26 +1,17 @@
-import { once } from 'node:events';
-import { createServer, type AddressInfo, type Server, type Socket } from 'node:net';
-import { messageOf, Refusal } from '../runtime/refusal.js';
+import { createServer, type Server, type Socket } from 'node:net';
+import { listen, SOCKET_OPTIONS, type Address } from '../runtime/network.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { deferred, repeat, type Deferred } from '../runtime/waiting.js';
 import { Connection, type Owner } from './connection.js';
 import type { Program } from './message.js';
 
 const MOST_CONNECTIONS = 4096;
-const KEEPALIVE_AFTER_MS = 60_000;
 const BEAT_MS = 100;
 /** A process that misses its beats for this long was busy, or frozen. */
 const BUSY_MS = 150;
 const FROZEN_MS = 500;
 /** A connection accepted this soon after a freeze may have been made during it. */
 const ACCEPT_QUEUE_MS = 1000;
-
-export interface Address {
-  readonly host: string;
-  readonly port: number;
-}
-
-export const formatAddress = ({ host, port }: Address): string => `${host.includes(':') ? `[${host}]` : host}:${port}`;
 
 /** ONC RPC on one TCP port. Between runs of the node it accepts connections, and lets their calls wait. */
 export class RpcServer implements Owner {
@@ -38,17 +29,10 @@ export class RpcServer implements Owner {
   }
 
   /** Resolves to the address bound, which tells the port if 0 was asked for. */
-  async listen(address: Address): Promise<Address> {
-    const options = { allowHalfOpen: true, noDelay: true, keepAlive: true, keepAliveInitialDelay: KEEPALIVE_AFTER_MS };
-    const server = (this.server = createServer(options, (socket) => this.accept(socket)));
-    server.maxConnections = MOST_CONNECTIONS;
-    try {
-      await once(server.listen(address), 'listening');
-    } catch (error) {
-      throw new Refusal(`cannot listen on ${formatAddress(address)}: ${messageOf(error)}`);
-    }
-    server.on('error', (error) => this.runtime.log.error({ cause: error.message }, 'could not accept a connection'));
-    return { host: address.host, port: (server.address() as AddressInfo).port };
+  listen(address: Address): Promise<Address> {
+    this.server = createServer({ ...SOCKET_OPTIONS, allowHalfOpen: true }, (socket) => this.accept(socket));
+    this.server.maxConnections = MOST_CONNECTIONS;
+    return listen(this.runtime, this.server, address);
   }
 
   accept(socket: Socket): void {

@@ -1,6 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { setMaxListeners } from 'node:events';
 import type { Logger } from 'pino';
+import { NO_METER, type Meter } from './meter.js';
 
 export interface Clock {
   wallMs(): number;
@@ -22,6 +23,7 @@ export interface Runtime {
   readonly clock: Clock;
   readonly random: Random;
   readonly log: Logger;
+  readonly meter: Meter;
   /** Once aborted, every wait and retry fails with its reason. */
   readonly signal: AbortSignal;
 }
@@ -42,6 +44,7 @@ export function systemRuntime(log: Logger): Runtime {
     },
     random: { fraction: Math.random, bytes: randomBytes },
     log,
+    meter: NO_METER,
     signal: new AbortController().signal,
   };
 }

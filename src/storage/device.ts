@@ -7,5 +7,9 @@ export interface Device {
   write(offsetBytes: number, data: Buffer): Promise<void>;
   /** Makes durable the writes that completed before it began. If it fails, any unflushed write may be lost. */
   flush(): Promise<void>;
+  /** Updates `sizeBytes`, for a device that may have been enlarged. */
+  remeasure(): Promise<void>;
+  /** For a back end that knows, with no failed transfer, when unflushed writes may have been lost. */
+  onLoss?(listener: () => void): void;
   close(): Promise<void>;
 }

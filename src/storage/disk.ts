@@ -30,7 +30,9 @@ export class Disk {
     private readonly device: Device,
     /** Called, before any waiter resumes, when unflushed writes may have been lost. */
     private readonly onLoss: () => void,
-  ) {}
+  ) {
+    device.onLoss?.(onLoss);
+  }
 
   read(offsetBytes: number, target: Buffer): Promise<void> {
     return this.persist(() => this.device.read(offsetBytes, target), BAD_BLOCK_MS);

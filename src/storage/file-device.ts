@@ -22,7 +22,7 @@ export class FileDevice implements Device {
 
   private constructor(
     private readonly file: FileHandle,
-    readonly sizeBytes: number,
+    public sizeBytes: number,
   ) {}
 
   /** With `alone`, a block device that this machine has mounted or otherwise claimed is refused. */
@@ -65,6 +65,10 @@ export class FileDevice implements Device {
 
   flush(): Promise<void> {
     return this.file.datasync();
+  }
+
+  async remeasure(): Promise<void> {
+    this.sizeBytes = blockFloor(await sizeOf(await this.file.stat({ bigint: true })));
   }
 
   close(): Promise<void> {

@@ -4,6 +4,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { EtcdError } from '#etcfs/etcd/etcd.js';
 import { DirectoryIndex } from '#etcfs/meta/cache/directory-index.js';
 import { Directories } from '#etcfs/fs/directories.js';
+import { NO_METER } from '#etcfs/runtime/meter.js';
 import { gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
 import { inParallel, wholeFile } from '../support/system.js';
 
@@ -149,8 +150,13 @@ test('names whose cookies collide come in one page', async () => {
       current: { value: Buffer.from('0000000000000009', 'hex') },
     })),
   );
-  const view = { directory: () => ({ value: { mode: 0o40755 } }), stat: () => ({}), listing: () => index };
-  const directories = new Directories({ read: async (reader) => reader(view) });
+  const view = {
+    directory: () => ({ value: { mode: 0o40755 } }),
+    stat: () => ({}),
+    listing: () => index,
+    isIndexed: () => true,
+  };
+  const directories = new Directories({ read: async (reader) => reader(view) }, NO_METER);
   const pageAfter = async (cookie) =>
     (
       await directories.list(

@@ -55,6 +55,7 @@ export class FakeDevice {
         const covered = [...this.#unflushed];
         return this.#transfer(actor, 'delayed flushes', () => this.#flush(actor, covered));
       },
+      remeasure: async () => {},
       close: async () => {},
     };
   }

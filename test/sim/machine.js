@@ -1,7 +1,9 @@
 import { NO_FENCE } from '#etcfs/cluster/fencing.js';
+import { localRoute } from '#etcfs/cluster/route.js';
+import { NfsService } from '#etcfs/daemon/nfs-service.js';
 import { Node } from '#etcfs/daemon/node.js';
 import { parseExports } from '#etcfs/nfs/exports.js';
-import { RpcServer } from '#etcfs/rpc/server.js';
+import { NO_METER } from '#etcfs/runtime/meter.js';
 import { linkTo } from './etcd-link.js';
 import { Actor } from './scheduler.js';
 
@@ -29,22 +31,24 @@ export class Machine {
     const { sim, name } = this;
     const actor = new Actor();
     const runtime = this.runtime(actor);
-    const process = { actor, listener: new RpcServer(runtime), sockets: new Set(), stop: new AbortController() };
+    const nfs = new NfsService(runtime, { exports: EXPORTS });
+    const process = { actor, listener: nfs.server, sockets: new Set(), stop: new AbortController() };
     const pid = this.#processes.push(process);
     const timers = {
       here: (ms, call) => sim.scheduler.after(ms, call, process.actor),
       there: (ms, call) => sim.scheduler.after(ms, call),
+    };
+    const host = {
+      process: { pid },
+      fateOf: async (other) => (other.pid === pid || this.#isGone(other.pid) ? 'ended' : 'running'),
     };
     const parts = {
       ...sim.settings,
       node: name,
       address: name,
       etcd: linkTo(sim.etcd, timers, this.#line()),
-      device: sim.device.attach(process.actor),
-      host: {
-        process: { pid },
-        fateOf: async (other) => (other.pid === pid || this.#isGone(other.pid) ? 'ended' : 'running'),
-      },
+      route: localRoute(sim.device.attach(process.actor), host),
+      host,
       fencer: sim.usesAgent ? { cutOff: ({ node }) => this.#runAgent(node, process.actor) } : NO_FENCE,
     };
     this.process = process;
@@ -54,7 +58,7 @@ export class Machine {
       sim.scheduler.after(sim.random.between(0, 2000), () => this.start());
     };
     const refused = (error) => (/in use|could not publish/.test(error.message) ? exit() : sim.fail(error));
-    new Node(runtime, parts, process.listener, EXPORTS).serve(process.stop.signal).then(exit, refused);
+    new Node(runtime, parts, [nfs]).serve(process.stop.signal).then(exit, refused);
   }
 
   /** Its writes that are on their way still reach the device, unless the machine lost power. */
@@ -80,7 +84,7 @@ export class Machine {
       after: (delayMs, callback) => sim.scheduler.after(Math.max(1, delayMs), callback, actor),
       soon: (callback) => sim.scheduler.after(0, callback, actor),
     };
-    return { clock, log, random: sim.random, signal: new AbortController().signal };
+    return { clock, log, meter: NO_METER, random: sim.random, signal: new AbortController().signal };
   }
 
   #line() {

@@ -57,6 +57,7 @@ export class Simulation {
       leaseTtlMs: random.pick([2000, 3000, 10_000]),
       timeQueueMs: random.pick([0, 100]),
       etcdQuotaBytes: 2 ** 31,
+      scrubKeysPerSecond: 0,
       cacheLimits: random.pick([CACHE_LIMITS, TINY_CACHE]),
     };
   }

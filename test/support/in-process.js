@@ -2,6 +2,7 @@ import { join } from 'node:path';
 import { pino } from 'pino';
 import { NO_FENCE } from '#etcfs/cluster/fencing.js';
 import { linuxHost } from '#etcfs/cluster/host.js';
+import { localRoute } from '#etcfs/cluster/route.js';
 import { makeFilesystem } from '#etcfs/daemon/init.js';
 import { startRun } from '#etcfs/daemon/run.js';
 import { EtcdClient } from '#etcfs/etcd/client.js';
@@ -49,29 +50,36 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
     const [etcd, etcdTaps] = tapped(etcdClient(t, server), firstEtcdTaps);
     const [device, deviceTaps] = tapped(file);
     const lifetime = testRuntime(t);
+    const host = settings.host ?? (await linuxHost());
     const defaults = {
       leaseTtlMs: 30_000,
       timeQueueMs: 100,
       etcdQuotaBytes: 2 ** 31,
+      scrubKeysPerSecond: 0,
       cacheLimits: CACHE_LIMITS,
       fencer: NO_FENCE,
     };
     const run = await startRun(lifetime, {
       ...defaults,
       etcd,
-      device,
+      route: localRoute(device, host),
       format,
       node,
       address: node,
-      host: await linuxHost(),
+      host,
       ...settings,
     });
     const { fs } = run;
     const caller = (who) => fs.admit({ uid: 0, gid: 0, groups: [], root: [], isAbandoned: () => false, ...who });
+    /** On a slow machine a request may count as stalled. A client then sends it again. */
+    const sent = (request) =>
+      caller()
+        .then(request)
+        .catch((error) => (/through a stall/.test(error.message) ? sent(request) : Promise.reject(error)));
     const make =
       (type) =>
       async (name, directory = ROOT_INO) =>
-        (await fs.namespace.create(await caller(), { place: { directory, name }, type, attributes: {} })).ino;
+        (await sent((who) => fs.namespace.create(who, { place: { directory, name }, type, attributes: {} }))).ino;
     return {
       ...run,
       lifetime,
@@ -80,14 +88,14 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
       caller,
       create: make(FileType.regular),
       mkdir: make(FileType.directory),
-      unlink: async (name, directory = ROOT_INO) => fs.namespace.unlink(await caller(), { directory, name }),
-      write: async (ino, offset, data, stable = true) =>
-        fs.writer.write(await caller(), { ino, offset, data: Buffer.from(data), stable }),
+      unlink: (name, directory = ROOT_INO) => sent((who) => fs.namespace.unlink(who, { directory, name })),
+      write: (ino, offset, data, stable = true) =>
+        sent((who) => fs.writer.write(who, { ino, offset, data: Buffer.from(data), stable })),
       read: async (ino, offset = 0, length = 1 << 20) =>
         (await fs.reader.read(await caller(), ino, offset, length)).data,
       commit: async (ino) => (await caller(), fs.writer.commit(ino)),
       stat: async (ino) => (await caller(), fs.attributes.get(ino)),
-      set: async (ino, wanted) => fs.attributes.set(await caller(), { ino, wanted }),
+      set: (ino, wanted) => sent((who) => fs.attributes.set(who, { ino, wanted })),
     };
   }
   return { server, raw: server.raw, format, file, addNode };

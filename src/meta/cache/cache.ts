@@ -49,6 +49,8 @@ const TABLE_FAMILIES = [
   keys.FREE_ARENAS,
   keys.ARENA_WANTS,
   keys.ORPHANS,
+  keys.HOLDS,
+  keys.FILE_LOCKS,
 ] as const;
 
 /**
@@ -72,6 +74,10 @@ export class Cache {
     this.sources = {
       keys: new KeyCache(runtime, etcd, revision, limits.keys),
       ranges: new RangeCache(runtime, etcd, revision, limits.indexed),
+      isHeld: (ino) =>
+        this.table(keys.HOLDS)
+          .all()
+          .some(({ key }) => key.startsWith(keys.holds(ino))),
       format,
       indexedNames: limits.indexedNames,
     };
@@ -124,9 +130,11 @@ export class Cache {
       throw new Miss(this.exceeds(group, count).then((answer) => void probes.set(group, answer)));
     });
     try {
-      for (let compactions = 0; ;) {
+      for (let compactions = 0, missed = false; ; missed = true) {
         try {
-          return reader(view);
+          const result = reader(view);
+          this.runtime.meter.count(missed ? 'cacheMiss' : 'cacheHit');
+          return result;
         } catch (miss) {
           if (!(miss instanceof Miss)) throw miss;
           if (miss.entry) pinned.push(miss.entry);
@@ -143,9 +151,9 @@ export class Cache {
     }
   }
 
-  /** Whether the cache knows, with no load, that an inode has lost its last name. */
+  /** Whether the cache knows, with no load, that an inode has lost its last name and its last holder. */
   knowsRemoved(ino: Ino): boolean {
-    if (!this.sources.keys.has(keys.inode(ino))) return false;
+    if (!this.sources.keys.has(keys.inode(ino)) || this.sources.isHeld(ino)) return false;
     try {
       return (this.sources.keys.get(keys.inode(ino), decodeInode)?.value.nlink ?? 0) === 0;
     } catch {

@@ -19,6 +19,7 @@ export interface Entry {
 export interface Sources {
   readonly keys: KeyCache;
   readonly ranges: RangeCache;
+  readonly isHeld: (ino: Ino) => boolean;
   readonly format: Format;
   /** The most entries of one directory that are indexed at once. */
   readonly indexedNames: number;
@@ -54,10 +55,15 @@ export class View {
     return stored;
   }
 
-  /** An inode that still has a name. */
+  /** Whether some node has the file open. Taking a hold rewrites the record, so comparing that covers this too. */
+  isHeld(ino: Ino): boolean {
+    return this.sources.isHeld(ino);
+  }
+
+  /** An inode that still has a name or a holder. */
   inode(ino: Ino): Stored<Inode> {
     const stored = this.record(ino);
-    if (!stored || stored.value.nlink === 0) throw new FsError('ESTALE');
+    if (!stored || (stored.value.nlink === 0 && !this.isHeld(ino))) throw new FsError('ESTALE');
     return stored;
   }
 
@@ -106,6 +112,10 @@ export class View {
   hasEntries(directory: Ino): boolean {
     const index = this.sources.ranges.peek(keys.dirents(directory)) as DirectoryIndex | undefined;
     return index?.isWhole ? index.size > 0 : this.exceeds(keys.dirents(directory), 0);
+  }
+
+  isIndexed(directory: Ino, cookie: bigint): boolean {
+    return (this.sources.ranges.peek(keys.dirents(directory)) as DirectoryIndex | undefined)?.covers(cookie) ?? false;
   }
 
   /** An index of the directory that covers `cookie`. */

@@ -1,0 +1,64 @@
+import { resolve } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import type { Command } from 'commander';
+import { dev, type DevNode } from '../daemon/dev.js';
+import { parseExports, pathText } from '../nfs/exports.js';
+import type { Address } from '../runtime/network.js';
+import { arenaOption } from './device-options.js';
+import { exportOption } from './nfs-options.js';
+import { runtimeFor, stopSignal } from './process.js';
+import { option } from './program.js';
+import * as values from './values.js';
+
+const DEFAULT_DEV_EXPORT = '/ 127.0.0.1(rw,no_root_squash,insecure)';
+const MOST_DEV_NODES = 16;
+
+interface DevFlags {
+  readonly dir: string;
+  readonly nodes: number;
+  readonly listen: Address;
+  readonly export?: string[];
+  readonly size: number;
+  readonly arenaSize: number;
+}
+
+export function defineDev(command: Command): void {
+  command
+    .description('try the filesystem, with its own etcd and sparse file')
+    .addOption(option('--dir <path>', 'where it keeps its data', undefined, '.etcfs-dev'))
+    .addOption(
+      option('--nodes <count>', 'how many nodes to run, on consecutive ports', values.countUpTo(MOST_DEV_NODES), '1'),
+    )
+    .addOption(option('--listen <host:port>', 'where the first node serves', values.address, '127.0.0.1:12049'))
+    .addOption(exportOption(DEFAULT_DEV_EXPORT))
+    .addOption(option('--size <size>', 'the size of the sparse file, when it is first made', values.size, '16G'))
+    .addOption(arenaOption())
+    .action(async (flags: DevFlags) => {
+      const { nodes, listen, size: sizeBytes, arenaSize: arenaBytes } = flags;
+      const exports = flags.export ?? [DEFAULT_DEV_EXPORT.replace('127.0.0.1', listen.host === '::1' ? '::1' : '$&')];
+      const directory = resolve(flags.dir);
+      const path = Buffer.from(pathText(parseExports(exports)[0]!.path), 'latin1').toString();
+      const program = fileURLToPath(new URL('../../bin/etcfs', import.meta.url));
+      await dev(
+        runtimeFor(),
+        { directory, nodes, listen, exports, sizeBytes, arenaBytes, program },
+        stopSignal(),
+        (etcdUrl, started) => {
+          const mounts = started.map((node) => mountAdvice(node, listen.host, path));
+          console.log(
+            [
+              `EtcFS is serving. Its data is in ${directory}, and its etcd at ${etcdUrl}.`,
+              ...mounts,
+              'Ctrl-C stops it.',
+            ].join('\n\n'),
+          );
+        },
+      );
+    });
+}
+
+function mountAdvice({ id, child, port }: DevNode, host: string, path: string): string {
+  const server = host === '0.0.0.0' || host === '::' ? '127.0.0.1' : host.includes(':') ? `[${host}]` : host;
+  const options = `vers=3,${server.startsWith('[') ? 'proto=tcp6' : 'tcp'},port=${port},mountport=${port},nolock`;
+  return `Mount node ${id} (process ${child.pid}) with:\n  sudo mount -t nfs -o ${options} ${server}:${path} /mnt`;
+}

@@ -1,0 +1,13 @@
+import { destination, pino } from 'pino';
+import { systemRuntime, type Runtime } from '../runtime/runtime.js';
+
+export function runtimeFor(node?: string): Runtime {
+  return systemRuntime(pino({ base: { node, pid: process.pid } }, destination({ fd: 2, sync: true })));
+}
+
+/** A second signal of the same kind kills the process. */
+export function stopSignal(): AbortSignal {
+  const stop = new AbortController();
+  for (const signal of ['SIGTERM', 'SIGINT']) process.once(signal, () => stop.abort());
+  return stop.signal;
+}

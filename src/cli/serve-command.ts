@@ -1,0 +1,82 @@
+import type { Command } from 'commander';
+import { FenceAgent } from '../cluster/fence-agent.js';
+import { NO_FENCE, type Fencer } from '../cluster/fencing.js';
+import { serve } from '../daemon/serve.js';
+import { Refusal } from '../runtime/refusal.js';
+import { deviceOption } from './device-options.js';
+import { addEtcdOptions, etcdAccess, type EtcdOptions } from './etcd-options.js';
+import { addNfsOptions, nfsOptions, type NfsFlags } from './nfs-options.js';
+import { runtimeFor, stopSignal } from './process.js';
+import { option } from './program.js';
+import * as values from './values.js';
+
+interface ServeFlags extends EtcdOptions, NfsFlags {
+  readonly blockDevice: string;
+  readonly nodeId: string;
+  readonly leaseTtl: number;
+  readonly metadataFlushInterval: number;
+  readonly etcdQuota: number;
+  readonly scrubRate: number;
+  readonly fence: 'none' | 'agent';
+  readonly fenceAgent?: string;
+  readonly fenceOption?: string[];
+}
+
+export function defineServe(command: Command): void {
+  addEtcdOptions(command.description('run a node'));
+  addNfsOptions(command);
+  command
+    .addOption(deviceOption())
+    .addOption(
+      option('--node-id <id>', "this node's name, the same at every start", values.nodeId).makeOptionMandatory(),
+    )
+    .addOption(option('--lease-ttl <duration>', 'how long a silent node stays a member', values.leaseTtlMs, '10s'))
+    .addOption(
+      option(
+        '--metadata-flush-interval <duration>',
+        'how long a change of times alone may wait; 0 for never',
+        values.durationMs,
+        '100ms',
+      ),
+    )
+    .addOption(option('--etcd-quota <size>', "etcd's --quota-backend-bytes", values.size, '2G'))
+    .addOption(
+      option(
+        '--scrub-rate <keys>',
+        'how many keys a second the background check reads; 0 for none',
+        values.whole,
+        '2000',
+      ),
+    )
+    .addOption(
+      option('--fence <kind>', 'how to keep a dead node from the device').choices(['none', 'agent']).default('none'),
+    )
+    .addOption(option('--fence-agent <program>', 'the ClusterLabs fence agent for --fence agent'))
+    .addOption(option('--fence-option <[node:]name=value>', 'an argument for that agent; repeatable', values.repeated))
+    .action(async (flags: ServeFlags) => {
+      const stop = stopSignal();
+      const options = {
+        access: etcdAccess(flags),
+        devicePath: flags.blockDevice,
+        node: flags.nodeId,
+        nfs: await nfsOptions(flags),
+        fencer: await fencerOf(flags),
+        leaseTtlMs: flags.leaseTtl,
+        timeQueueMs: flags.metadataFlushInterval,
+        etcdQuotaBytes: flags.etcdQuota,
+        scrubKeysPerSecond: flags.scrubRate,
+      };
+      await serve(runtimeFor(flags.nodeId), options, stop);
+    });
+}
+
+async function fencerOf({ fence, fenceAgent, fenceOption }: ServeFlags): Promise<Fencer> {
+  if (fence === 'none') {
+    if (fenceAgent ?? fenceOption) throw new Refusal('--fence-agent and --fence-option need --fence agent');
+    return NO_FENCE;
+  }
+  if (!fenceAgent) throw new Refusal('--fence agent needs --fence-agent PROGRAM');
+  const agent = new FenceAgent(fenceAgent, fenceOption ?? []);
+  await agent.check();
+  return agent;
+}

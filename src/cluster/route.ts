@@ -1,0 +1,25 @@
+import type { Lifetime } from '../runtime/runtime.js';
+import type { Device } from '../storage/device.js';
+import type { Writer } from '../storage/extent-map.js';
+import type { Host } from './host.js';
+import type { KnownRun, RunRecord } from './runs.js';
+
+/** The way by which a node's writes reach the device. It decides what can prove that none is still on its way. */
+export interface Route {
+  /** What the record of the next run must say of it. */
+  readonly nbd: RunRecord['nbd'];
+  /** The device for one run, until that ends. */
+  attach(lifetime: Lifetime, run: Writer): Device;
+  /** Whether an earlier run of this node is proved unable to write. */
+  isCutOff(run: KnownRun): Promise<boolean>;
+}
+
+/** A device that this machine has attached. A write ends with its process, unless it went to an NBD server. */
+export function localRoute(device: Device, host: Host): Route {
+  return {
+    nbd: undefined,
+    attach: () => device,
+    isCutOff: async ({ record }) =>
+      record !== undefined && !record.nbd && (await host.fateOf(record.process)) === 'ended',
+  };
+}
