@@ -5,12 +5,13 @@ import { serve } from '../daemon/serve.js';
 import { Refusal } from '../runtime/refusal.js';
 import { deviceOption } from './device-options.js';
 import { addEtcdOptions, etcdAccess, type EtcdOptions } from './etcd-options.js';
+import { addMonitoringOptions, monitorFor, type MonitoringFlags } from './monitoring-options.js';
 import { addNfsOptions, nfsOptions, type NfsFlags } from './nfs-options.js';
 import { runtimeFor, stopSignal } from './process.js';
 import { option } from './program.js';
 import * as values from './values.js';
 
-interface ServeFlags extends EtcdOptions, NfsFlags {
+interface ServeFlags extends EtcdOptions, NfsFlags, MonitoringFlags {
   readonly blockDevice: string;
   readonly nodeId: string;
   readonly leaseTtl: number;
@@ -25,6 +26,7 @@ interface ServeFlags extends EtcdOptions, NfsFlags {
 export function defineServe(command: Command): void {
   addEtcdOptions(command.description('run a node'));
   addNfsOptions(command);
+  addMonitoringOptions(command);
   command
     .addOption(deviceOption())
     .addOption(
@@ -60,13 +62,14 @@ export function defineServe(command: Command): void {
         devicePath: flags.blockDevice,
         node: flags.nodeId,
         nfs: await nfsOptions(flags),
+        monitor: monitorFor(flags),
         fencer: await fencerOf(flags),
         leaseTtlMs: flags.leaseTtl,
         timeQueueMs: flags.metadataFlushInterval,
         etcdQuotaBytes: flags.etcdQuota,
         scrubKeysPerSecond: flags.scrubRate,
       };
-      await serve(runtimeFor(flags.nodeId), options, stop);
+      await serve({ ...runtimeFor(flags.nodeId), meter: options.monitor.meter }, options, stop);
     });
 }
 

@@ -11,6 +11,7 @@ import type { Device } from '../storage/device.js';
 import { withDevice } from '../storage/file-device.js';
 import { readLabel } from '../storage/label.js';
 import { requireFormat, withEtcd } from './connect.js';
+import type { Monitor } from './monitoring.js';
 import { NfsService, type NfsOptions } from './nfs-service.js';
 import { Node } from './node.js';
 import type { Service } from './service.js';
@@ -20,6 +21,7 @@ export interface ServeOptions {
   readonly devicePath: string;
   readonly node: string;
   readonly nfs: NfsOptions;
+  readonly monitor: Monitor;
   readonly fencer: Fencer;
   readonly leaseTtlMs: number;
   readonly timeQueueMs: number;
@@ -34,8 +36,9 @@ export function serve(runtime: Runtime, options: ServeOptions, stop: AbortSignal
     await withDevice(options.devicePath, async (device) => {
       await checkDevice(device, options.devicePath, format);
       const nfs = new NfsService(runtime, options.nfs);
-      const services: Service[] = [nfs];
+      const services: Service[] = [nfs, options.monitor];
       try {
+        await options.monitor.listen(runtime);
         const address = formatAddress(await nfs.listen());
         const host = await linuxHost();
         const parts = {

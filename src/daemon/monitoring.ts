@@ -1,0 +1,21 @@
+import { NO_METER, type Meter } from '../runtime/meter.js';
+import type { Runtime } from '../runtime/runtime.js';
+import type { Service } from './service.js';
+
+/** Tells the world outside how a node is doing. */
+export interface Monitor extends Service {
+  readonly meter: Meter;
+  listen(runtime: Runtime): Promise<void>;
+}
+
+const ignore = (): void => undefined;
+const done = (): Promise<void> => Promise.resolve();
+
+export const NO_MONITOR: Monitor = {
+  meter: NO_METER,
+  listen: done,
+  serve: ignore,
+  drain: done,
+  hangUp: ignore,
+  close: ignore,
+};
