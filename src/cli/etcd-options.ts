@@ -1,8 +1,7 @@
-import { readFileSync } from 'node:fs';
-import { createSecureContext } from 'node:tls';
 import type { Command } from 'commander';
 import type { EtcdAccess } from '../etcd/member.js';
-import { messageOf, Refusal } from '../runtime/refusal.js';
+import { Refusal } from '../runtime/refusal.js';
+import { readCertificates } from './certificates.js';
 import { option } from './program.js';
 import { endpoints } from './values.js';
 
@@ -39,16 +38,8 @@ export function etcdAccess(options: EtcdOptions): EtcdAccess {
 }
 
 function tlsOf({ etcdEndpoints, etcdCacert, etcdCert, etcdKey }: EtcdOptions): EtcdAccess['tls'] {
-  if (!etcdCacert && !etcdCert && !etcdKey) return undefined;
-  if (!etcdCert !== !etcdKey) throw new Refusal('--etcd-cert and --etcd-key go together');
-  if (!etcdEndpoints.every((url) => url.startsWith('https:')))
+  const certificates = readCertificates('etcd', etcdCacert, etcdCert, etcdKey);
+  if (certificates && !etcdEndpoints.every((url) => url.startsWith('https:')))
     throw new Refusal('certificates need https:// in --etcd-endpoints');
-  try {
-    const [ca, cert, key] = [etcdCacert, etcdCert, etcdKey].map((path) => (path ? readFileSync(path) : undefined));
-    // gRPC would report a bad pair only as a failed connection.
-    createSecureContext({ ca, cert, key });
-    return { ca, cert, key };
-  } catch (error) {
-    throw new Refusal(`cannot use the certificates for etcd: ${messageOf(error)}`);
-  }
+  return certificates;
 }

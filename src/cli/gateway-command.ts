@@ -1,5 +1,30 @@
 import type { Command } from 'commander';
+import { runGateway } from '../daemon/gateway.js';
+import type { Address } from '../runtime/network.js';
+import { Refusal } from '../runtime/refusal.js';
+import { isUri } from './device-options.js';
+import { addEtcdOptions, etcdAccess, type EtcdOptions } from './etcd-options.js';
+import { addNbdServerOptions, nbdServerOptions, type NbdServerFlags } from './nbd-options.js';
+import { runtimeFor, stopSignal } from './process.js';
+import { option } from './program.js';
+import * as values from './values.js';
+
+interface GatewayFlags extends EtcdOptions, NbdServerFlags {
+  readonly blockDevice: string;
+  readonly listen: Address;
+  readonly readOnly?: boolean;
+}
 
 export function defineGateway(command: Command): void {
-  command.description('share a disk with the nodes over NBD, and fence them from it');
+  addEtcdOptions(command.description('share a disk with the nodes over NBD, and fence them from it'))
+    .addOption(option('--block-device <path>', 'a local block device, or a file').makeOptionMandatory())
+    .addOption(option('--listen <host:port>', 'where to serve NBD', values.address).makeOptionMandatory())
+    .addOption(option('--read-only', 'let nobody write, not even nodes'));
+  addNbdServerOptions(command);
+  command.action(async (flags: GatewayFlags) => {
+    const { blockDevice: devicePath, listen, readOnly = false } = flags;
+    if (isUri(devicePath)) throw new Refusal(`a gateway needs a local device, and not ${devicePath}`);
+    const options = { ...nbdServerOptions(listen, flags), access: etcdAccess(flags), devicePath, readOnly };
+    await runGateway(runtimeFor(), options, stopSignal());
+  });
 }

@@ -3,32 +3,33 @@ import { FenceAgent } from '../cluster/fence-agent.js';
 import { NO_FENCE, type Fencer } from '../cluster/fencing.js';
 import { serve } from '../daemon/serve.js';
 import { Refusal } from '../runtime/refusal.js';
-import { deviceOption } from './device-options.js';
+import { addDeviceOptions, deviceAccess, isUri, type DeviceFlags } from './device-options.js';
 import { addEtcdOptions, etcdAccess, type EtcdOptions } from './etcd-options.js';
 import { addMonitoringOptions, monitorFor, type MonitoringFlags } from './monitoring-options.js';
+import { addFileExportOptions, fileExportOptions, type FileExportFlags } from './nbd-options.js';
 import { addNfsOptions, nfsOptions, type NfsFlags } from './nfs-options.js';
 import { runtimeFor, stopSignal } from './process.js';
 import { option } from './program.js';
 import * as values from './values.js';
 
-interface ServeFlags extends EtcdOptions, NfsFlags, MonitoringFlags {
-  readonly blockDevice: string;
+interface ServeFlags extends EtcdOptions, DeviceFlags, NfsFlags, FileExportFlags, MonitoringFlags {
   readonly nodeId: string;
   readonly leaseTtl: number;
   readonly metadataFlushInterval: number;
   readonly etcdQuota: number;
   readonly scrubRate: number;
-  readonly fence: 'none' | 'agent';
+  readonly fence: 'none' | 'gateway' | 'agent';
   readonly fenceAgent?: string;
   readonly fenceOption?: string[];
 }
 
 export function defineServe(command: Command): void {
   addEtcdOptions(command.description('run a node'));
+  addDeviceOptions(command);
   addNfsOptions(command);
+  addFileExportOptions(command);
   addMonitoringOptions(command);
   command
-    .addOption(deviceOption())
     .addOption(
       option('--node-id <id>', "this node's name, the same at every start", values.nodeId).makeOptionMandatory(),
     )
@@ -51,7 +52,9 @@ export function defineServe(command: Command): void {
       ),
     )
     .addOption(
-      option('--fence <kind>', 'how to keep a dead node from the device').choices(['none', 'agent']).default('none'),
+      option('--fence <kind>', 'how to keep a dead node from the device')
+        .choices(['none', 'gateway', 'agent'])
+        .default('none'),
     )
     .addOption(option('--fence-agent <program>', 'the ClusterLabs fence agent for --fence agent'))
     .addOption(option('--fence-option <[node:]name=value>', 'an argument for that agent; repeatable', values.repeated))
@@ -59,9 +62,10 @@ export function defineServe(command: Command): void {
       const stop = stopSignal();
       const options = {
         access: etcdAccess(flags),
-        devicePath: flags.blockDevice,
+        device: deviceAccess(flags),
         node: flags.nodeId,
         nfs: await nfsOptions(flags),
+        nbd: fileExportOptions(flags),
         monitor: monitorFor(flags),
         fencer: await fencerOf(flags),
         leaseTtlMs: flags.leaseTtl,
@@ -73,11 +77,12 @@ export function defineServe(command: Command): void {
     });
 }
 
-async function fencerOf({ fence, fenceAgent, fenceOption }: ServeFlags): Promise<Fencer> {
-  if (fence === 'none') {
+async function fencerOf({ fence, fenceAgent, fenceOption, blockDevice }: ServeFlags): Promise<Fencer | 'gateway'> {
+  if (fence !== 'agent') {
     if (fenceAgent ?? fenceOption) throw new Refusal('--fence-agent and --fence-option need --fence agent');
-    return NO_FENCE;
+    return fence === 'none' ? NO_FENCE : fence;
   }
+  if (isUri(blockDevice)) throw new Refusal('an agent cannot stop writes that an NBD server has; use --fence gateway');
   if (!fenceAgent) throw new Refusal('--fence agent needs --fence-agent PROGRAM');
   const agent = new FenceAgent(fenceAgent, fenceOption ?? []);
   await agent.check();

@@ -1,9 +1,11 @@
 import { randomUUID } from 'node:crypto';
+import type { Stats } from 'node:fs';
 import { stat } from 'node:fs/promises';
 import { dirname, resolve } from 'node:path';
 import type { EtcdAccess } from '../etcd/member.js';
 import type { Etcd, Write } from '../etcd/etcd.js';
 import { absent, nothingUnder, put, remove, txn, unchanged } from '../etcd/requests.js';
+import { connectForInit } from '../gateway/nbd-route.js';
 import { FORMAT_VERSION, SECRET_BYTES, type Format } from '../meta/format.js';
 import { FIRST_FREE_INO } from '../meta/inode-numbers.js';
 import { encodeInode, FileType } from '../meta/inode.js';
@@ -14,17 +16,17 @@ import { Timestamps } from '../meta/timestamp.js';
 import { messageOf, Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { blockFloor } from '../storage/blocks.js';
-import type { Device } from '../storage/device.js';
+import type { Blocks } from '../storage/device.js';
 import { makeSparseFile, withDevice } from '../storage/file-device.js';
 import { looksBlank, readLabel, wipeSignatures, writeLabel } from '../storage/label.js';
 import { withEtcd } from './connect.js';
+import { refusingNbd, type DeviceAccess } from './device-access.js';
 
 const LEAST_BYTES = 1 << 20;
 const CLAIM_SECONDS = 60;
 
-export interface InitOptions {
+export interface InitOptions extends DeviceAccess {
   readonly access: EtcdAccess;
-  readonly devicePath: string;
   /** Needed for a file that does not exist. Otherwise the default is all of the device. */
   readonly sizeBytes: number | undefined;
   readonly arenaBytes: number;
@@ -35,16 +37,28 @@ export interface InitOptions {
 export function init(runtime: Runtime, options: InitOptions): Promise<Format> {
   return withEtcd(options.access, async (etcd, existing) => {
     if (existing) throw new Refusal(`etcd already holds filesystem ${existing.uuid}`);
-    await prepareFile(options);
-    const format = (device: Device): Promise<Format> => {
+    const { devicePath: name, nbdTarget: nbd } = options;
+    const format = (device: Blocks): Promise<Format> => {
       const deviceBytes = blockFloor(options.sizeBytes ?? device.sizeBytes);
-      const has = `device ${options.devicePath} has ${device.sizeBytes} bytes`;
+      const has = `device ${name} has ${device.sizeBytes} bytes`;
       if (deviceBytes > device.sizeBytes) throw new Refusal(`${has}, which is less than --size`);
       if (deviceBytes < LEAST_BYTES) throw new Refusal(`${has}; give a --size of at least 1M`);
       return makeFilesystem(runtime, etcd, device, { deviceBytes, arenaBytes: options.arenaBytes }, options.force);
     };
-    return withDevice(options.devicePath, format, true);
+    if (!nbd) return prepareFile(options).then(() => withDevice(name, format, true));
+    const device = await connectForInit(runtime, nbd).catch(refusingNbd(name));
+    return (options.force ? Promise.resolve() : requireBlank(device, name))
+      .then(() => format(device))
+      .catch(refusingNbd(name))
+      .finally(() => device.close());
   });
+}
+
+async function requireBlank(device: Blocks, name: string, file?: Stats): Promise<void> {
+  const label = await readLabel(device);
+  const hasPartialBlock = file && file.size > device.sizeBytes;
+  if (!label && !hasPartialBlock && (await looksBlank(device, (file?.blocks ?? 0) > 0))) return;
+  throw new Refusal(`device ${name} holds ${label ? `filesystem ${label}` : 'data'}; --force overwrites it`);
 }
 
 /** Nothing is changed, not even a file's length, until the device is known to be blank. */
@@ -57,14 +71,8 @@ async function prepareFile({ devicePath, sizeBytes, force }: InitOptions): Promi
   // A file there would live in memory.
   if (!stats && /^\/dev(\/|$)/.test(dirname(resolve(devicePath))))
     throw new Refusal(`there is no device ${devicePath}`);
-  if (stats && !force) {
-    await withDevice(devicePath, async (device) => {
-      const label = await readLabel(device);
-      const hasPartialBlock = stats.isFile() && stats.size > device.sizeBytes;
-      if (!label && !hasPartialBlock && (await looksBlank(device, stats.isFile() && stats.blocks > 0))) return;
-      throw new Refusal(`device ${devicePath} holds ${label ? `filesystem ${label}` : 'data'}; --force overwrites it`);
-    });
-  }
+  if (stats && !force)
+    await withDevice(devicePath, (device) => requireBlank(device, devicePath, stats.isFile() ? stats : undefined));
   if (sizeBytes !== undefined && (!stats || stats.isFile())) await makeSparseFile(devicePath, sizeBytes);
 }
 
@@ -72,7 +80,7 @@ async function prepareFile({ devicePath, sizeBytes, force }: InitOptions): Promi
 export async function makeFilesystem(
   runtime: Runtime,
   etcd: Etcd,
-  device: Device,
+  device: Blocks,
   sizes: Pick<Format, 'deviceBytes' | 'arenaBytes'>,
   wipe = false,
 ): Promise<Format> {

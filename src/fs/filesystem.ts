@@ -16,7 +16,9 @@ import { FileReader } from './file-reader.js';
 import { FileWriter } from './file-writer.js';
 import { LockedFiles } from './locked-files.js';
 import { Namespace } from './namespace.js';
+import { OpenFiles } from './open-files.js';
 import { Orphans } from './orphans.js';
+import { SparseFiles } from './sparse-files.js';
 import { WriteVerifier } from './write-verifier.js';
 import { Xattrs } from './xattrs.js';
 
@@ -44,6 +46,8 @@ export class Filesystem {
   readonly namespace: Namespace;
   readonly reader: FileReader;
   readonly writer: FileWriter;
+  readonly sparse: SparseFiles;
+  readonly openFiles: OpenFiles;
   readonly xattrs: Xattrs;
   readonly orphans: Orphans;
   readonly space: Space;
@@ -79,6 +83,8 @@ export class Filesystem {
     this.namespace = new Namespace(store, history, this.files, this.attributes);
     this.reader = new FileReader(store.cache, disk, this.files);
     this.writer = new FileWriter(parts, this.files, this.reader);
+    this.sparse = new SparseFiles(store, this.files);
+    this.openFiles = new OpenFiles(store, session);
     this.xattrs = new Xattrs(store, history, this.files, this.attributes);
     this.orphans = new Orphans(runtime, store);
   }

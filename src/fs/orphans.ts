@@ -14,7 +14,7 @@ import { truncate } from '../storage/extent-edit.js';
 
 const LOOK_EVERY_MS = 60_000;
 
-/** Deletes, a step at a time, the files that lost their last name with too many extents to go along with it. */
+/** Deletes, a step at a time, the files that were open or had too many extents when they lost their last name. */
 export class Orphans {
   private readonly everyones = new Rounds(() => this.delete(() => true));
 
@@ -30,6 +30,7 @@ export class Orphans {
     const bell = new Doorbell(this.runtime);
     members.follow(bell.ring);
     cache.table(keys.ORPHANS).follow(bell.ring);
+    cache.table(keys.HOLDS).follow(bell.ring);
     for (;;) {
       await bell.wait(LOOK_EVERY_MS);
       await this.delete((node) => node === writer.node || !members.get(keys.membership(node)));
@@ -60,6 +61,7 @@ export class Orphans {
       const unmark = { checks: [], writes: [remove(key)] };
       const inode = view.record(ino);
       if (!inode || inode.value.nlink > 0) return unmark;
+      if (view.isHeld(ino)) return NO_CHANGE;
       const edit = truncate(view.extents(inode.value), 0);
       if (edit.reached > 0) return planContents(inode, edit, { size: edit.reached, ctime: inode.value.ctime });
       return combine(unmark, { checks: [unchanged(keys.inode(ino), inode.revision)], writes: deletions(inode.value) });

@@ -13,6 +13,13 @@ export interface Network {
   readonly matches: (address: string) => boolean;
 }
 
+/** In PEM. */
+export interface Certificates {
+  readonly ca?: Buffer | undefined;
+  readonly cert?: Buffer | undefined;
+  readonly key?: Buffer | undefined;
+}
+
 /** For both ends of a connection that carries small requests and may lie idle. */
 export const SOCKET_OPTIONS = { noDelay: true, keepAlive: true, keepAliveInitialDelay: 60_000 } as const;
 

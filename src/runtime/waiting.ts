@@ -45,10 +45,12 @@ export function deferred<T>(): Deferred<T> {
 }
 
 /** Like `Promise.all`, but a failure is reported only when nothing is running any more. */
-export async function allFinished(work: readonly Promise<unknown>[]): Promise<void> {
-  for (const result of await Promise.allSettled(work)) {
+export async function allFinished<T>(work: readonly Promise<T>[]): Promise<T[]> {
+  if (work.length === 1) return [await work[0]!];
+  return (await Promise.allSettled(work)).map((result) => {
     if (result.status === 'rejected') throw result.reason;
-  }
+    return result.value;
+  });
 }
 
 /** Resolves once any of the signals has aborted. */

@@ -1,5 +1,5 @@
-/** The shared disk, as one back end reaches it. Errors carry the system's `code`. */
-export interface Device {
+/** Errors carry the system's `code`. */
+export interface Blocks {
   readonly sizeBytes: number;
   /** Fills `target` from any offset. */
   read(offsetBytes: number, target: Buffer): Promise<void>;
@@ -7,9 +7,12 @@ export interface Device {
   write(offsetBytes: number, data: Buffer): Promise<void>;
   /** Makes durable the writes that completed before it began. If it fails, any unflushed write may be lost. */
   flush(): Promise<void>;
+}
+
+/** The shared disk, as one back end reaches it. */
+export interface Device extends Blocks {
   /** Updates `sizeBytes`, for a device that may have been enlarged. */
   remeasure(): Promise<void>;
   /** For a back end that knows, with no failed transfer, when unflushed writes may have been lost. */
   onLoss?(listener: () => void): void;
-  close(): Promise<void>;
 }

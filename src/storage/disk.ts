@@ -65,6 +65,7 @@ export class Disk {
       await this.device.flush();
       this.failedFlushes = 0;
     } catch (error) {
+      this.runtime.signal.throwIfAborted();
       this.runtime.log.error({ cause: messageOf(error) }, 'a flush failed; clients will resend their unstable writes');
       this.onLoss();
       await backOff(this.runtime, this.failedFlushes++);
@@ -78,6 +79,7 @@ export class Disk {
       try {
         return await transfer();
       } catch (error) {
+        this.runtime.signal.throwIfAborted();
         const { code } = error as NodeJS.ErrnoException;
         if (code === 'ENOSPC' || code === 'EDQUOT') throw new DiskError(true, messageOf(error));
         failingAloneSinceMs = (await this.answers()) ? (failingAloneSinceMs ?? clock.monotonicMs()) : undefined;

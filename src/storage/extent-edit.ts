@@ -54,6 +54,15 @@ export function truncate(map: ExtentMap, size: number): ExtentEdit {
   return difference(map, new Set(before), after, reached);
 }
 
+/** Takes whole blocks out of the map, from `start` towards `end`, as far as `reached`. */
+export function punch(map: ExtentMap, start: number, end: number): ExtentEdit {
+  const first = map.touching(start, end, EDIT_KEYS);
+  const reached = first.length < EDIT_KEYS ? end : Math.max(blockFloor(first.at(-1)!.offset), blockCeil(start + 1));
+  const before = map.touching(start, reached);
+  const after = before.flatMap((extent) => without(extent, start, reached));
+  return difference(map, new Set(before), after, reached);
+}
+
 /** What is left of `extent` beside the blocks of `fresh`. Each piece keeps its sequence. */
 function remnants(extent: Extent, fresh: readonly Span[]): Extent[] {
   const pieces = [extent];

@@ -1,5 +1,6 @@
+import { Refusal } from '../runtime/refusal.js';
 import { BLOCK_BYTES, blockCeil } from './blocks.js';
-import type { Device } from './device.js';
+import type { Blocks } from './device.js';
 
 /** The label takes the device's first block, which is never allocated. */
 export const LABEL_BLOCKS = 1;
@@ -9,21 +10,35 @@ const LABEL = /^EtcFS-NFS\nuuid ([0-9a-f-]{36})\n\0/;
 const EDGE_BYTES = 1 << 20;
 const SAMPLES = 1024;
 
-export async function writeLabel(device: Device, uuid: string): Promise<void> {
+export async function writeLabel(device: Blocks, uuid: string): Promise<void> {
   await device.write(0, Buffer.from(`EtcFS-NFS\nuuid ${uuid}\n`));
   await device.flush();
 }
 
 /** The UUID of the filesystem that the device belongs to, if any. */
-export async function readLabel(device: Device): Promise<string | undefined> {
+export async function readLabel(device: Blocks): Promise<string | undefined> {
   if (device.sizeBytes < BLOCK_BYTES) return undefined;
   const block = Buffer.alloc(BLOCK_BYTES);
   await device.read(0, block);
   return LABEL.exec(block.toString('latin1'))?.[1];
 }
 
+export async function requireOwnDevice(
+  device: Blocks,
+  name: string,
+  { uuid, deviceBytes }: { readonly uuid: string; readonly deviceBytes: number },
+): Promise<void> {
+  const label = await readLabel(device);
+  if (label !== uuid) {
+    const holds = label ? `belongs to filesystem ${label}` : 'has no EtcFS label';
+    throw new Refusal(`wrong device: ${name} ${holds}, and etcd holds filesystem ${uuid}`);
+  }
+  if (device.sizeBytes < deviceBytes)
+    throw new Refusal(`device ${name} has ${device.sizeBytes} bytes, and the filesystem needs ${deviceBytes}`);
+}
+
 /** Takes away what another user of the disk left at its ends, or the host might one day assemble or repair that. */
-export async function wipeSignatures(device: Device): Promise<void> {
+export async function wipeSignatures(device: Blocks): Promise<void> {
   const zeros = Buffer.alloc(Math.min(EDGE_BYTES, device.sizeBytes));
   for (const offsetBytes of [0, device.sizeBytes - zeros.length]) await device.write(offsetBytes, zeros);
 }
@@ -32,7 +47,7 @@ export async function wipeSignatures(device: Device): Promise<void> {
  * Whether the device shows only zeros. Reading a whole disk takes hours, so unless `wholly` this reads both ends,
  * where partition tables, filesystems and RAID keep their signatures, and blocks spread evenly between.
  */
-export async function looksBlank(device: Device, wholly: boolean): Promise<boolean> {
+export async function looksBlank(device: Blocks, wholly: boolean): Promise<boolean> {
   const { sizeBytes } = device;
   const [found, zeros] = [Buffer.alloc(EDGE_BYTES), Buffer.alloc(EDGE_BYTES)];
   const isZero = async (offsetBytes: number, mostBytes: number): Promise<boolean> => {

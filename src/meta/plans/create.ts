@@ -75,6 +75,7 @@ export function planCreate(
 
 export function planLink(view: View, place: Place, ino: Ino, timestamps: Timestamps): Plan {
   const inode = view.inode(ino);
+  if (inode.value.nlink === 0) throw new FsError('ESTALE');
   const entry = planEntry(view, place, ino);
   if (isDirectory(inode.value)) throw new FsError('EPERM');
   return combine(entry, planLinks(inode, 1, timestamps));

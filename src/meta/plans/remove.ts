@@ -58,12 +58,14 @@ export function planNameLoss(view: View, inode: Stored<Inode>, { node, timestamp
     return { checks: [...checks, nothingUnder(keys.dirents(ino))], writes: deletions(inode.value) };
   }
   if (nlink > 1) return planLinks(inode, -1, timestamps);
+  const orphaned = (): Plan =>
+    combine(planLinks(inode, -1, timestamps), { checks: [], writes: [put(keys.orphan(node, ino), EMPTY)] });
+  if (view.isHeld(ino)) return orphaned();
   const mayBeMany = (blocks * SECTOR_BYTES) / BLOCK_BYTES > MOST_EXTENTS_DELETED_AT_ONCE;
   if (!mayBeMany || !view.exceeds(keys.extents(ino), MOST_EXTENTS_DELETED_AT_ONCE)) {
     return { checks, writes: deletions(inode.value) };
   }
-  const writes = [put(keys.orphan(node, ino), EMPTY), removeUnder(keys.locks(ino))];
-  return combine(planLinks(inode, -1, timestamps), { checks: [], writes });
+  return combine(orphaned(), { checks: [], writes: [removeUnder(keys.locks(ino))] });
 }
 
 export function planUnlink(view: View, place: Place, remover: Remover): Plan {

@@ -1,0 +1,53 @@
+import type { View } from '../meta/cache/view.js';
+import type { Ino } from '../meta/keys.js';
+import { NO_CHANGE, type Plan } from '../meta/plan.js';
+import { planContents } from '../meta/plans/inode-change.js';
+import type { Store } from '../meta/store.js';
+import { punch } from '../storage/extent-edit.js';
+import { endOf, visible, type Span } from '../storage/spans.js';
+import type { Caller } from './caller.js';
+import type { LockedFile } from './locked-file.js';
+import type { LockedFiles } from './locked-files.js';
+import { requireContents, WRITE } from './permissions.js';
+
+const MOST_EXTENTS_MAPPED = 1024;
+
+/** Finds and makes holes. */
+export class SparseFiles {
+  constructor(
+    private readonly store: Store,
+    private readonly files: LockedFiles,
+  ) {}
+
+  /** Where the file has data between `start` and `reached`, which is short of `end` if there is much to tell. */
+  map(ino: Ino, start: number, end: number): Promise<{ spans: Span[]; reached: number }> {
+    return this.files.afterRecall(ino, () =>
+      this.store.cache.read((view) => {
+        const published = view.extents(view.inode(ino).value);
+        const last = published.touching(start, end, MOST_EXTENTS_MAPPED)[MOST_EXTENTS_MAPPED - 1];
+        const reached = last ? Math.min(end, endOf(last)) : end;
+        return { spans: visible([...(this.files.get(ino)?.layers ?? []), published], start, reached), reached };
+      }),
+    );
+  }
+
+  /** Durably frees whole blocks, which then read as zeros. The size stays. */
+  punch(caller: Caller, ino: Ino, start: number, end: number): Promise<void> {
+    return this.files.use(ino, 'exclusive', (file) =>
+      file.turns.during(0, Infinity, async () => {
+        caller.assertCurrent(file.lock.securedMs);
+        await file.publish();
+        while ((await this.store.commit((view) => this.planStep(view, caller, file, start, end))).outcome);
+      }),
+    );
+  }
+
+  private planStep(view: View, caller: Caller, file: LockedFile, start: number, end: number): Plan {
+    const inode = view.inode(file.lock.ino);
+    requireContents(caller, inode.value, WRITE);
+    const edit = punch(view.extents(inode.value), start, end);
+    if (edit.put.length + edit.deletedChunks.length === 0) return NO_CHANGE;
+    const now = this.store.timestamps.next(inode.value.ctime);
+    return file.guard(planContents(inode, edit, { mtime: now, ctime: now }));
+  }
+}

@@ -1,0 +1,94 @@
+import type { Address, Certificates } from '../runtime/network.js';
+import { printable } from '../runtime/refusal.js';
+import type { Channel } from './channel.js';
+import { Fields, sized, u16, u32 } from './fields.js';
+import * as nbd from './protocol.js';
+import { Disconnected, Handshake, Info, Option, OptionRefused, Refused, Reply } from './protocol.js';
+import { secureAsClient } from './tls.js';
+
+/** What any server takes, if it states no limits. */
+const SAFE_BLOCK_BYTES = 512;
+
+export interface NbdTarget extends Address {
+  readonly name: string;
+  /** With these, TLS is required. */
+  readonly certificates: Certificates | undefined;
+}
+
+export interface ExportInfo {
+  sizeBytes: number;
+  flags: number;
+  leastBlockBytes: number;
+  mostPayloadBytes: number;
+  description: string;
+}
+
+const REFUSALS: Readonly<Record<number, string>> = {
+  [Refused.policy]: 'the server forbids it',
+  [Refused.tlsRequired]: 'the server requires TLS; use nbds://',
+  [Refused.unknown]: 'the server has no such export',
+  [Refused.shutdown]: 'the server is not ready',
+};
+
+/** The client's side of the fixed newstyle handshake. It asks for simple replies. */
+export async function enterExport(channel: Channel, { host, name, certificates }: NbdTarget): Promise<ExportInfo> {
+  const flags = await greet(channel);
+  if (certificates) {
+    await ask(channel, Option.startTls, []).catch((error: Error) => {
+      throw new Disconnected(`TLS was refused: ${error.message}`);
+    });
+    await channel.upgrade((plain) => secureAsClient(plain, host, certificates));
+  }
+  const info: ExportInfo = {
+    sizeBytes: 0,
+    flags: 0,
+    leastBlockBytes: SAFE_BLOCK_BYTES,
+    mostPayloadBytes: nbd.MOST_PAYLOAD_BYTES,
+    description: '',
+  };
+  try {
+    const wanted = [u16(2), u16(Info.blockSize), u16(Info.description)];
+    await ask(channel, Option.go, [sized(Buffer.from(name)), ...wanted], (fields) => note(info, fields.u16(), fields));
+  } catch (error) {
+    if (!(error instanceof OptionRefused && error.reply === Refused.unsupported)) throw error;
+    channel.send([nbd.OPTION_MAGIC, u32(Option.exportName), sized(Buffer.from(name))]);
+    note(info, Info.export, new Fields(await channel.read(10 + (flags & Handshake.noZeroes ? 0 : nbd.PADDING_BYTES))));
+  }
+  return info;
+}
+
+async function greet(channel: Channel): Promise<number> {
+  const greeting = await channel.read(18).catch((error: Error) => {
+    throw new Disconnected(`no greeting came (${error.message}); is it an NBD server that allows this address?`);
+  });
+  const flags = greeting.readUInt16BE(16) & (Handshake.fixedNewstyle | Handshake.noZeroes);
+  const isNewstyle = greeting.subarray(0, 16).equals(Buffer.concat([nbd.GREETING_MAGIC, nbd.OPTION_MAGIC]));
+  if (!isNewstyle || !(flags & Handshake.fixedNewstyle)) throw new Disconnected('it is no fixed newstyle NBD server');
+  channel.send([u32(flags)]);
+  return flags;
+}
+
+async function ask(channel: Channel, option: number, data: Buffer[], onInfo?: (info: Fields) => void): Promise<void> {
+  channel.send([nbd.OPTION_MAGIC, u32(option), sized(...data)]);
+  for (;;) {
+    const header = await channel.read(20);
+    const [type, length] = [header.readUInt32BE(12), header.readUInt32BE(16)];
+    const isReply = header.subarray(0, 8).equals(nbd.OPTION_REPLY_MAGIC) && header.readUInt32BE(8) === option;
+    if (!isReply || length > nbd.MOST_OPTION_BYTES) throw new Disconnected('the server broke off the handshake');
+    const reply = await channel.read(length);
+    if (type === Reply.ack) return;
+    if (type === Reply.info) onInfo?.(new Fields(reply));
+    if (type < nbd.FIRST_REFUSAL) continue;
+    const said = length > 0 ? ` (${printable(reply.toString('latin1'))})` : '';
+    throw new OptionRefused(type, (REFUSALS[type] ?? 'the server refused') + said);
+  }
+}
+
+function note(info: ExportInfo, kind: number, fields: Fields): void {
+  if (kind === Info.export) [info.sizeBytes, info.flags] = [fields.u64(), fields.u16()];
+  if (kind === Info.description) info.description = fields.rest().toString();
+  if (kind !== Info.blockSize) return;
+  info.leastBlockBytes = fields.u32();
+  fields.u32();
+  info.mostPayloadBytes = Math.min(fields.u32(), nbd.MOST_PAYLOAD_BYTES);
+}

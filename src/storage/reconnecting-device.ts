@@ -1,0 +1,92 @@
+import { Disconnected } from '../nbd/protocol.js';
+import { messageOf } from '../runtime/refusal.js';
+import { inBackground, type Lifetime } from '../runtime/runtime.js';
+import { backOff, deferred } from '../runtime/waiting.js';
+import type { Device } from './device.js';
+import type { NbdDevice } from './nbd-device.js';
+
+const ATTEMPTS_PER_WARNING = 40;
+/** A connection that lasted this long ends the backing off. */
+const STEADY_MS = 1000;
+
+/** An NBD export for the whole of one run. Transfers wait for a connection, and are sent again if it breaks. */
+export class ReconnectingDevice implements Device {
+  private connection = deferred<NbdDevice>();
+  private lossListener: (() => void) | undefined;
+
+  constructor(
+    private readonly run: Lifetime,
+    private readonly connect: () => Promise<NbdDevice>,
+    public sizeBytes: number,
+    /** Whether the server finishes or drops what came on one connection before it accepts the next. */
+    private readonly serverDrains: boolean,
+  ) {
+    inBackground(
+      this.keepConnected().catch((error: unknown) => {
+        this.connection.reject(error);
+        return this.connection.promise;
+      }),
+    );
+  }
+
+  read(offsetBytes: number, target: Buffer): Promise<void> {
+    return this.resending((device) => device.read(offsetBytes, target));
+  }
+
+  write(offsetBytes: number, data: Buffer): Promise<void> {
+    return this.resending((device) => device.write(offsetBytes, data));
+  }
+
+  /** Not sent again: on another connection it would vouch for nothing. */
+  async flush(): Promise<void> {
+    await (await this.connection.promise).flush();
+  }
+
+  /** Only a handshake tells the size. */
+  async remeasure(): Promise<void> {
+    await (await this.connection.promise).close();
+    await this.connection.promise;
+  }
+
+  onLoss(listener: () => void): void {
+    this.lossListener = listener;
+  }
+
+  private async resending(transfer: (device: NbdDevice) => Promise<void>): Promise<void> {
+    for (;;) {
+      const device = await this.connection.promise;
+      try {
+        return await transfer(device);
+      } catch (error) {
+        if (!(error instanceof Disconnected)) throw error;
+        await device.client.closed;
+      }
+    }
+  }
+
+  private async keepConnected(): Promise<never> {
+    const { run } = this;
+    for (let attempt = 0, mayYetWrite = false; ; await backOff(run, attempt++)) {
+      const device = await this.connect().catch((error: NodeJS.ErrnoException) => {
+        run.signal.throwIfAborted();
+        // With nothing on its port, the server that had those writes is gone.
+        if (error.code === 'ECONNREFUSED') mayYetWrite = false;
+        if (attempt % ATTEMPTS_PER_WARNING === 0) run.log.warn({ cause: messageOf(error) }, 'waiting for the device');
+      });
+      if (!device) continue;
+      // Their blocks must never be used again, and a run has no other way to keep them.
+      if (mayYetWrite) run.end('the NBD server may still carry out writes from its last connection');
+      run.signal.throwIfAborted();
+      const sinceMs = run.clock.monotonicMs();
+      this.sizeBytes = device.sizeBytes;
+      this.connection.resolve(device);
+      const { cause, hadUnansweredWrites } = await device.client.closed;
+      this.connection = deferred();
+      run.signal.throwIfAborted();
+      run.log.warn({ cause }, 'lost the NBD connection; clients will resend their unstable writes');
+      this.lossListener?.();
+      mayYetWrite = hadUnansweredWrites && !this.serverDrains;
+      if (run.clock.monotonicMs() - sinceMs > STEADY_MS) attempt = 0;
+    }
+  }
+}
