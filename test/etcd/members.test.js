@@ -5,6 +5,7 @@ import { join } from 'node:path';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { EVERY_KEY } from '#etcfs/etcd/requests.js';
+import { makeCertificates } from '../support/certificates.js';
 import { ETCFS, startCluster } from '../support/cluster.js';
 import { startEtcd } from '../support/etcd.js';
 import { etcdClient } from '../support/in-process.js';
@@ -103,30 +104,6 @@ test('a call that needs longer than the first deadline gets it, also between qui
     [false, false, true],
   );
 });
-
-function makeCertificates(t) {
-  requireTool('openssl', "Debian's openssl");
-  const directory = scratch(t);
-  const path = (name) => join(directory, name);
-  const make = (name, ...args) => {
-    const fresh = [
-      '-newkey',
-      'ec',
-      '-pkeyopt',
-      'ec_paramgen_curve:P-256',
-      '-nodes',
-      '-keyout',
-      path(`${name}.key`),
-      '-out',
-      path(`${name}.crt`),
-    ];
-    execFileSync('openssl', ['req', '-x509', ...fresh, '-subj', `/CN=${name}`, ...args], { stdio: 'ignore' });
-  };
-  make('ca');
-  for (const name of ['server', 'client'])
-    make(name, '-CA', path('ca.crt'), '-CAkey', path('ca.key'), '-addext', 'subjectAltName=IP:127.0.0.1,DNS:localhost');
-  return path;
-}
 
 test('etcd may demand a client certificate', async (t) => {
   const path = makeCertificates(t);

@@ -28,7 +28,7 @@ export function etcdClient(t, { endpoints }) {
 }
 
 /** Wraps an object so that a test can stand in for any method: `taps.write = (real, ...args) => real(...args)`. */
-function tapped(target, taps = {}) {
+export function tapped(target, taps = {}) {
   const get = (_, name) => {
     if (typeof target[name] !== 'function') return target[name];
     const real = target[name].bind(target);
@@ -98,7 +98,7 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
       set: (ino, wanted) => sent((who) => fs.attributes.set(who, { ino, wanted })),
     };
   }
-  return { server, raw: server.raw, format, file, addNode };
+  return { server, raw: server.raw, format, path, file, addNode };
 }
 
 /** Holds one step until the test lets it go: the step awaits `pass()`, the test `reached`, then calls `open()`. */

@@ -1,0 +1,182 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
+import { checkStore } from '../support/invariants.js';
+import { exportFiles } from '../support/nbd-in-process.js';
+import { FLUSH, NO_HOLE, RawNbd, READ, REQ_ONE, TRIM, WRITE, ZERO } from '../support/nbd.js';
+import { eventually, inParallel, wholeFile } from '../support/system.js';
+
+const B = 4096;
+const MIB = 1 << 20;
+const [DATA, HOLE] = [0, 3];
+const { raw, addNode } = await startFilesystem(wholeFile(), { deviceBytes: 32 * MIB, arenaBytes: 4 * MIB });
+const [a, b] = [await addNode('a'), await addNode('b')];
+const text = (value) => Buffer.from(value);
+const freeBytes = async () => (await b.fs.capacity()).freeBytes;
+
+async function disk(t, name, size = MIB) {
+  const ino = await a.create(name);
+  await a.set(ino, { size });
+  const opener = (port) => () => RawNbd.open(t, port, name);
+  return { ino, viaA: opener(await exportFiles(t, a, name)), viaB: opener(await exportFiles(t, b, name)) };
+}
+
+test('NFS and NBD clients see the writes of each other, through any node', async (t) => {
+  const { ino, viaA } = await disk(t, 'shared', 10_000);
+  const client = await viaA();
+  await client.ok(WRITE, 9997, text('nbd'));
+  await b.write(ino, 0, 'nfs', false);
+  assert.deepEqual([client.size, `${await b.read(ino, 9997)}`, `${await client.ok(READ, 0, 3)}`], [10_000, 'nbd', 'nfs']);
+  await b.set(ino, { size: 1 });
+  assert.deepEqual(await client.ok(READ, 0, 3), text('n\0\0'));
+});
+
+test('an answered write survives its node, with no flush', async (t) => {
+  const { ino } = await disk(t, 'durable');
+  const doomed = await addNode('doomed');
+  await (await RawNbd.open(t, await exportFiles(t, doomed, 'durable'), 'durable')).ok(WRITE, 0, text('kept'));
+  doomed.lifetime.end('crash');
+  assert.equal(`${await b.read(ino, 0, 4)}`, 'kept');
+});
+
+test('a write that the device loses is written again before it is answered', async (t) => {
+  const { ino, viaA } = await disk(t, 'lossy');
+  const client = await viaA();
+  a.deviceTaps.write = () => Promise.resolve();
+  a.deviceTaps.flush = () => (delete a.deviceTaps.write, delete a.deviceTaps.flush, Promise.reject(new Error('lost')));
+  await client.ok(WRITE, 0, text('twice'));
+  assert.deepEqual([await client.status(FLUSH), `${await b.read(ino, 0, 5)}`], ['OK', 'twice']);
+});
+
+test('TRIM and WRITE_ZEROES free whole blocks, and BLOCK_STATUS shows the holes', async (t) => {
+  const { ino, viaA, viaB } = await disk(t, 'sparse');
+  const [client, other, free] = [await viaA(), await viaB(), await freeBytes()];
+  await client.ok(WRITE, 0, Buffer.alloc(10 * B, 1));
+  await client.ok(TRIM, B - 1, 2 * B + 2);
+  await client.ok(ZERO, 5 * B, B);
+  await client.ok(ZERO, 8 * B, 3 * B, NO_HOLE);
+  const expected = [
+    [B, DATA],
+    [2 * B, HOLE],
+    [2 * B, DATA],
+    [B, HOLE],
+    [5 * B, DATA],
+    [MIB - 11 * B, HOLE],
+  ];
+  assert.deepEqual([await other.map(0, MIB), await other.map(B + 1, MIB / 2, REQ_ONE)], [expected, [[2 * B - 1, HOLE]]]);
+  assert.deepEqual([free - (await freeBytes()), (await b.stat(ino)).blocks * 512], [8 * B, 8 * B]);
+  await other.ok(TRIM, 0, MIB);
+  assert.deepEqual([await freeBytes(), (await a.stat(ino)).size, await raw.keys(`extent:${ino}/`)], [free, MIB, []]);
+});
+
+test('a file with more extents than one reply or transaction holds is mapped and trimmed in steps', async (t) => {
+  const { ino, viaA } = await disk(t, 'scattered', 3000 * B);
+  await inParallel(1100, 64, (index) => a.write(ino, 2 * index * B, Buffer.alloc(B, 1), false));
+  await a.commit(ino);
+  const client = await viaA();
+  const stretches = await client.map(0, 3000 * B);
+  assert.deepEqual(stretches, Array.from({ length: 2047 }, (_, index) => [B, index % 2 ? HOLE : DATA]));
+  await client.ok(TRIM, B, 2999 * B);
+  assert.deepEqual(await client.map(0, 3000 * B), [
+    [B, DATA],
+    [2999 * B, HOLE],
+  ]);
+  checkStore(await raw.all());
+});
+
+test('a full filesystem answers ENOSPC, and a trim makes room', async (t) => {
+  const client = await (await disk(t, 'large', 64 * MIB)).viaA();
+  let offset = 0;
+  while ((await client.status(WRITE, offset, Buffer.alloc(4 * MIB, 1))) === 'OK') offset += 4 * MIB;
+  assert.deepEqual([offset, await client.status(WRITE, offset, Buffer.alloc(4 * MIB))], [28 * MIB, 'ENOSPC']);
+  await client.ok(TRIM, 0, 64 * MIB);
+  await client.ok(WRITE, offset, Buffer.alloc(4 * MIB));
+  await client.ok(TRIM, 0, 64 * MIB);
+});
+
+test('only a regular file opens, and it may be made after the node has started', async (t) => {
+  const port = await exportFiles(t, a, 'later', 'directory');
+  await b.mkdir('directory');
+  await assert.rejects(RawNbd.open(t, port, 'other'), /UNKNOWN: there is no export of that name/);
+  await assert.rejects(RawNbd.open(t, port, 'directory'), /UNKNOWN: cannot open \/directory .*EISDIR/);
+  await assert.rejects(RawNbd.open(t, port, 'later'), /UNKNOWN: cannot open \/later .*ENOENT/);
+  await b.create('later');
+  assert.equal((await RawNbd.open(t, port, 'later')).size, 0);
+});
+
+for (const how of ['unlinked', 'replaced']) {
+  test(`a file that is ${how} lives on as an orphan until its last holder lets go`, async (t) => {
+    const { ino, viaA, viaB } = await disk(t, how);
+    const [first, second, free] = [await viaA(), await viaB(), await freeBytes()];
+    await first.ok(WRITE, 0, text('before'));
+    const place = (name) => ({ directory: ROOT_INO, name });
+    if (how === 'unlinked') await b.unlink(how);
+    else await b.create('new').then(async () => b.fs.namespace.rename(await b.caller(), place('new'), place(how)));
+    assert.deepEqual([await raw.text(`orphan:b/${ino}`), (await raw.get(`inode:${ino}`)).readUInt32BE(28)], ['', 0]);
+    await assert.rejects(b.fs.namespace.link(await b.caller(), ino, place('again')), { errno: 'ESTALE' });
+
+    await second.ok(WRITE, B, text('after'));
+    const joined = await viaA();
+    await Promise.all([first.disconnect(), second.disconnect()]);
+    await eventually("b's hold to go", async () => (await raw.keys(`hold:${ino}/`)).length === 1);
+    await b.fs.orphans.deleteAll();
+    assert.equal(`${await joined.ok(READ, 0, 6)} ${await joined.ok(READ, B, 5)}`, 'before after');
+    checkStore(await raw.all());
+
+    joined.socket.destroy();
+    await eventually('the orphan to go', async () => (await raw.keys('orphan:')).length === 0);
+    assert.deepEqual([await raw.get(`inode:${ino}`), await freeBytes()], [undefined, free]);
+  });
+}
+
+test('an orphan whose holder dies is deleted by a survivor', async (t) => {
+  const { ino } = await disk(t, 'abandoned');
+  const doomed = await addNode('holder', { leaseTtlMs: 2000 });
+  await RawNbd.open(t, await exportFiles(t, doomed, 'abandoned'), 'abandoned');
+  await doomed.unlink('abandoned');
+  assert.deepEqual(await raw.keys('orphan:'), [`orphan:holder/${ino}`]);
+  doomed.lifetime.end('crash');
+  await eventually('the orphan to go', async () => (await raw.get(`inode:${ino}`)) === undefined);
+});
+
+test('an unlink that was planned before a file was opened does not delete it', async (t) => {
+  const { ino, viaA } = await disk(t, 'raced');
+  const held = gate();
+  b.etcdTaps.txn = async (real, request) => (request.checks.length > 0 && (await held.pass()), real(request));
+  const unlinked = b.unlink('raced');
+  await held.reached;
+  const client = await viaA();
+  delete b.etcdTaps.txn;
+  held.open();
+  await unlinked;
+  assert.deepEqual([await client.status(WRITE, 0, text('x')), await raw.keys('orphan:')], ['OK', [`orphan:b/${ino}`]]);
+});
+
+test('a write left in a stalled node is dropped once its client writes through another', async (t) => {
+  const { ino, viaA, viaB } = await disk(t, 'moved');
+  const [left, held] = [await viaA(), gate()];
+  await left.ok(WRITE, 0, text('first'));
+  a.etcdTaps.get = async (real, request) => (await held.pass(), real(request));
+  const old = left.status(WRITE, 0, text('older'));
+  await sleep(2000);
+  await (await viaB()).ok(WRITE, 0, text('newer'));
+  delete a.etcdTaps.get;
+  held.open();
+  assert.equal(await old, 'closed');
+  await sleep(200);
+  assert.equal(`${await b.read(ino, 0, 5)}`, 'newer');
+});
+
+test('a slow write is carried out if peers only read that file, or write others', async (t) => {
+  const { viaA, viaB } = await disk(t, 'patient');
+  const [client, held] = [await viaA(), gate()];
+  a.etcdTaps.get = async (real, request) => (await held.pass(), real(request));
+  const slow = client.status(WRITE, 0, text('slow'));
+  await sleep(2000);
+  const reader = await viaB();
+  await b.write(await b.create('unrelated'), 0, 'x');
+  delete a.etcdTaps.get;
+  held.open();
+  assert.deepEqual([await slow, `${await reader.ok(READ, 0, 4)}`], ['OK', 'slow']);
+});
