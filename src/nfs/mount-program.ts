@@ -1,7 +1,7 @@
 import type { Logger } from 'pino';
 import type { Filesystem } from '../fs/filesystem.js';
 import { FsError } from '../meta/fs-error.js';
-import { AUTH_NULL, AUTH_UNIX, type Call, type Handler, type Program } from '../rpc/message.js';
+import { AUTH_NULL, AUTH_UNIX, NULL_PROCEDURE, type Call, type Program } from '../rpc/message.js';
 import type { XdrWriter } from '../rpc/xdr.js';
 import { printable } from '../runtime/refusal.js';
 import { credentialsUnder, pathText, ruleFor, splitPath, type Export } from './exports.js';
@@ -14,15 +14,19 @@ const MOST_MOUNTS_LISTED = 1024;
 
 /** MOUNT version 3, RFC 1813 appendix I. */
 export class MountProgram implements Program {
+  readonly name = 'mount';
   readonly number = 100_005;
   readonly version = 3;
-  readonly handlers: readonly Handler[] = [
-    () => undefined,
-    (call, reply) => this.mount(call, reply),
-    (_, reply) => void reply.list(this.mounts, (xdr, { client, path }) => xdr.string(client).string(path)),
-    ({ exchange, args }) => this.unmount(exchange.peer.address, args.string(MOST_PATH_BYTES)),
-    ({ exchange }) => this.unmount(exchange.peer.address),
-    (_, reply) => this.listExports(reply),
+  readonly procedures: Program['procedures'] = [
+    NULL_PROCEDURE,
+    { name: 'mnt', handle: (call, reply) => this.mount(call, reply) },
+    {
+      name: 'dump',
+      handle: (_, reply) => void reply.list(this.mounts, (xdr, { client, path }) => xdr.string(client).string(path)),
+    },
+    { name: 'umnt', handle: ({ exchange, args }) => this.unmount(exchange.peer.address, args.string(MOST_PATH_BYTES)) },
+    { name: 'umntall', handle: ({ exchange }) => this.unmount(exchange.peer.address) },
+    { name: 'export', handle: (_, reply) => this.listExports(reply) },
   ];
   private mounts: { readonly client: string; readonly path: string }[] = [];
 

@@ -3,7 +3,7 @@ import type { Logger } from 'pino';
 import type { Filesystem } from '../fs/filesystem.js';
 import type { Format } from '../meta/format.js';
 import { FsError } from '../meta/fs-error.js';
-import type { Call, Handler, Peer, Program } from '../rpc/message.js';
+import { NULL_PROCEDURE, type Call, type Handler, type Peer, type Program } from '../rpc/message.js';
 import { messageOf } from '../runtime/refusal.js';
 import { readHandle } from './codec.js';
 import { credentialsUnder, ruleFor, type Export, type Rule } from './exports.js';
@@ -14,36 +14,37 @@ import * as names from './name-procedures.js';
 import { Body, type Context, type Procedure, type Reply } from './procedure.js';
 import { Status, statusOf } from './status.js';
 
-/** From number 1. Number 0 does nothing. */
-const PROCEDURES: readonly Procedure[] = [
-  files.getattr,
-  files.setattr,
-  names.lookup,
-  files.access,
-  files.readlink,
-  files.read,
-  files.write,
-  names.create,
-  names.mkdir,
-  names.symlink,
-  names.mknod,
-  names.remove,
-  names.rmdir,
-  names.rename,
-  names.link,
-  listings.readdir,
-  listings.readdirplus,
-  files.fsstat,
-  files.fsinfo,
-  files.pathconf,
-  files.commit,
-];
+/** In the order of their numbers, from 1. */
+const PROCEDURES: Readonly<Record<string, Procedure>> = {
+  getattr: files.getattr,
+  setattr: files.setattr,
+  lookup: names.lookup,
+  access: files.access,
+  readlink: files.readlink,
+  read: files.read,
+  write: files.write,
+  create: names.create,
+  mkdir: names.mkdir,
+  symlink: names.symlink,
+  mknod: names.mknod,
+  remove: names.remove,
+  rmdir: names.rmdir,
+  rename: names.rename,
+  link: names.link,
+  readdir: listings.readdir,
+  readdirplus: listings.readdirplus,
+  fsstat: files.fsstat,
+  fsinfo: files.fsinfo,
+  pathconf: files.pathconf,
+  commit: files.commit,
+};
 
 /** NFS version 3, RFC 1813. */
 export class NfsProgram implements Program {
+  readonly name = 'nfs';
   readonly number = 100_003;
   readonly version = 3;
-  readonly handlers: readonly Handler[];
+  readonly procedures: Program['procedures'];
   private readonly rules = new WeakMap<Peer, Map<Export, Rule | undefined>>();
 
   constructor(
@@ -59,7 +60,10 @@ export class NfsProgram implements Program {
         write(new Body(xdr.uint32(status), fsid));
       };
     };
-    this.handlers = [() => undefined, ...PROCEDURES.map(handler)];
+    this.procedures = [
+      NULL_PROCEDURE,
+      ...Object.entries(PROCEDURES).map(([name, procedure], index) => ({ name, handle: handler(procedure, index) })),
+    ];
   }
 
   private async carryOut(procedure: Procedure, number: number, call: Call): Promise<Reply> {

@@ -116,7 +116,7 @@ export class Connection {
     this.calls++;
     this.callBytes += record.length;
     try {
-      this.send((await answer(programs, exchange, record)).parts());
+      this.send((await answer(this.runtime, programs, exchange, record)).parts());
     } catch (error) {
       this.fail(error);
     }

@@ -1,3 +1,4 @@
+import type { Runtime } from '../runtime/runtime.js';
 import { FramingError } from './record-marking.js';
 import { XdrError, XdrReader, XdrWriter } from './xdr.js';
 
@@ -52,41 +53,79 @@ export interface Call {
 /** Writes its result to `reply`. It must read all its arguments before it acts. */
 export type Handler = (call: Call, reply: XdrWriter) => Promise<void> | void;
 
+export interface Procedure {
+  /** In lower case. Metrics carry it, so it never changes. */
+  readonly name: string;
+  readonly handle: Handler;
+}
+
+/** One version of a program. */
 export interface Program {
+  readonly name: string;
   readonly number: number;
   readonly version: number;
   /** By procedure number. */
-  readonly handlers: readonly Handler[];
+  readonly procedures: Readonly<Record<number, Procedure>>;
 }
 
+/** Number 0 of every program. */
+export const NULL_PROCEDURE: Procedure = { name: 'null', handle: () => undefined };
+/** What the meter is told of a program or procedure that is not ours. */
+const UNKNOWN = 'unknown';
+
 /** Answers one record. The reply begins with room for its record mark. */
-export async function answer(programs: readonly Program[], exchange: Exchange, record: Buffer): Promise<XdrWriter> {
+export async function answer(
+  { clock, meter }: Runtime,
+  programs: readonly Program[],
+  exchange: Exchange,
+  record: Buffer,
+): Promise<XdrWriter> {
+  const startMs = clock.monotonicMs();
   const args = new XdrReader(record);
   if (record.length < 6 * 4) throw new FramingError('a record too short to be a call');
   const xid = args.uint32();
   if (args.uint32() !== CALL) throw new FramingError('a record that is not a call');
-  if (args.uint32() !== RPC_VERSION) return denied(xid, Denial.wrongRpcVersion).uint32(RPC_VERSION).uint32(RPC_VERSION);
-  const [number, version, procedure] = [args.uint32(), args.uint32(), args.uint32()];
+  const [rpcVersion, number, version, index] = [args.uint32(), args.uint32(), args.uint32(), args.uint32()];
+  const versions = programs.filter((program) => program.number === number);
+  const program = versions.find((candidate) => candidate.version === version);
+  const procedure = program?.procedures[index];
+  const reply =
+    rpcVersion === RPC_VERSION
+      ? await carryOut(procedure, { exchange, xid, args }, () => unavailable(xid, versions, program))
+      : denied(xid, Denial.wrongRpcVersion).uint32(RPC_VERSION).uint32(RPC_VERSION);
+  meter.answered(versions[0]?.name ?? UNKNOWN, procedure?.name ?? UNKNOWN, clock.monotonicMs() - startMs);
+  return reply;
+}
+
+async function carryOut(
+  procedure: Procedure | undefined,
+  { exchange, xid, args }: Omit<Call, 'credential'>,
+  ifMissing: () => XdrWriter,
+): Promise<XdrWriter> {
   let credential: UnixCredential | undefined;
   try {
     credential = readAuthentication(args);
   } catch {
     return denied(xid, Denial.authentication).uint32(BAD_CREDENTIAL);
   }
-  const program = programs.find((candidate) => candidate.number === number);
-  if (!program) return accepted(xid, Accept.noProgram);
-  if (program.version !== version)
-    return accepted(xid, Accept.wrongVersion).uint32(program.version).uint32(program.version);
-  const handler = program.handlers[procedure];
-  if (!handler) return accepted(xid, Accept.noProcedure);
+  if (!procedure) return ifMissing();
   try {
     const reply = accepted(xid, Accept.success);
-    await handler({ exchange, xid, credential, args }, reply);
+    await procedure.handle({ exchange, xid, credential, args }, reply);
     return reply;
   } catch (error) {
     if (error instanceof XdrError) return accepted(xid, Accept.garbageArguments);
     throw error;
   }
+}
+
+function unavailable(xid: number, versions: readonly Program[], program: Program | undefined): XdrWriter {
+  if (program) return accepted(xid, Accept.noProcedure);
+  if (versions.length === 0) return accepted(xid, Accept.noProgram);
+  const numbers = versions.map(({ version }) => version);
+  return accepted(xid, Accept.wrongVersion)
+    .uint32(Math.min(...numbers))
+    .uint32(Math.max(...numbers));
 }
 
 function readAuthentication(message: XdrReader): UnixCredential | undefined {

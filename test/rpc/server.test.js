@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { RpcServer } from '#etcfs/rpc/server.js';
+import { NO_METER } from '#etcfs/runtime/meter.js';
 import { startCluster } from '../support/cluster.js';
 import { gate, testRuntime } from '../support/in-process.js';
 import { callMessage, handleOf, MOUNT, NFS, Nfs, ok, opaque, ROOT, xdr } from '../support/nfs.js';
@@ -106,10 +107,10 @@ test('every damaged copy of a real call is answered, and the node goes on', asyn
   await ok(nfs.getattr(root));
 });
 
-async function serveOne(t, handler) {
-  const server = new RpcServer(testRuntime(t));
+async function serveOne(t, handle, meter = NO_METER) {
+  const server = new RpcServer({ ...testRuntime(t), meter });
   cleanup(t, () => server.close());
-  server.serve([{ number: 1, version: 3, handlers: [handler] }]);
+  server.serve([{ name: 'one', number: 1, version: 3, procedures: [{ name: 'only', handle }] }]);
   const { port } = await server.listen({ host: '127.0.0.1', port: 0 });
   const tcp = await open(t, port);
   return {
@@ -118,6 +119,22 @@ async function serveOne(t, handler) {
       Promise.all(Array.from({ length: count }, (_, xid) => tcp.call(callMessage({ xid, program: 1, procedure: 0 })))),
   };
 }
+
+test('the meter hears of every answer, by names that no client can choose', async (t) => {
+  const heard = [];
+  const { tcp } = await serveOne(t, () => {}, { ...NO_METER, answered: (...names) => heard.push(names.slice(0, 2)) });
+  for (const [program, procedure] of [
+    [1, 0],
+    [1, 9],
+    [9, 0],
+  ])
+    await tcp.call(callMessage({ xid: 1, program, procedure }));
+  assert.deepEqual(heard, [
+    ['one', 'only'],
+    ['one', 'unknown'],
+    ['unknown', 'unknown'],
+  ]);
+});
 
 test('a connection has at most 128 calls under way', async (t) => {
   const held = gate();
