@@ -1,5 +1,6 @@
 import { NO_METER, type Meter } from '../runtime/meter.js';
 import type { Runtime } from '../runtime/runtime.js';
+import { announceReady } from './readiness.js';
 import type { Service } from './service.js';
 
 /** Tells the world outside how a node is doing. */
@@ -11,10 +12,11 @@ export interface Monitor extends Service {
 const ignore = (): void => undefined;
 const done = (): Promise<void> => Promise.resolve();
 
-export const NO_MONITOR: Monitor = {
+/** For a node without metrics, which tells only its service manager. */
+export const BARE_MONITOR: Monitor = {
   meter: NO_METER,
   listen: done,
-  serve: ignore,
+  serve: ({ lifetime }) => announceReady(lifetime),
   drain: done,
   hangUp: ignore,
   close: ignore,

@@ -1,0 +1,71 @@
+# Prometheus rules for EtcFS. They take one scrape job to be one filesystem, with a name that starts with "etcfs".
+groups:
+  - name: etcfs
+    rules:
+      - alert: EtcfsNodeDown
+        expr: up{job=~"etcfs.*"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $labels.instance }} does not answer scrapes.'
+      - alert: EtcfsNodeNotReady
+        expr: etcfs_ready == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $labels.instance }} cannot answer requests. Its /readyz says why.'
+      - alert: EtcfsNoNodeReady
+        expr: count by (job) (up{job=~"etcfs.*"}) unless count by (job) (etcfs_ready == 1)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: 'No node of {{ $labels.job }} can answer requests, so all clients are waiting.'
+      - alert: EtcfsSpaceLow
+        expr: min by (job) (etcfs_space_free_bytes / etcfs_space_size_bytes) < 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $labels.job }} has {{ $value | humanizePercentage }} of its space free.'
+      - alert: EtcfsEtcdFilling
+        expr: max by (job) (etcfs_etcd_used_bytes / etcfs_etcd_quota_bytes) > 0.6
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: 'The etcd of {{ $labels.job }} is {{ $value | humanizePercentage }} full. Writes stop at 80%.'
+      - alert: EtcfsEtcdFull
+        expr: max by (job) (etcfs_etcd_used_bytes / etcfs_etcd_quota_bytes) >= 0.8
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: '{{ $labels.job }} refuses new names and data, because its etcd is nearly full.'
+      - alert: EtcfsFenceFailing
+        expr: sum by (job) (increase(etcfs_fences_total{result="failed"}[5m])) > 0
+        for: 6m
+        labels: { severity: critical }
+        annotations:
+          summary: 'Nodes of {{ $labels.job }} keep failing to fence a peer. Their logs say why.'
+      - alert: EtcfsArenasQuarantined
+        expr: max by (job) (etcfs_quarantined_arenas) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $value }} arenas of {{ $labels.job }} wait for a dead node to return or be confirmed off.'
+      - alert: EtcfsNodeFencedItself
+        expr: increase(etcfs_self_fences_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $labels.instance }} lost its place in the cluster, and had to join again.'
+      - alert: EtcfsCommitsSlow
+        expr: histogram_quantile(0.99, rate(etcfs_commit_duration_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "etcd takes {{ $value | humanizeDuration }} over one in a hundred of {{ $labels.instance }}'s commits."
+      - alert: EtcfsDamageFound
+        # Only the newest pass counts: another node's may date from before a repair.
+        expr: >-
+          etcfs_scrub_findings > 0
+          and on (job, instance) topk by (job) (1, etcfs_scrub_last_pass_timestamp_seconds)
+        labels: { severity: critical }
+        annotations:
+          summary: 'The scrubber found damage in {{ $labels.job }}: {{ $value }} of {{ $labels.rule }}. Run etcfsctl fsck.'

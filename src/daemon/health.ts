@@ -1,0 +1,64 @@
+import { EtcdError, type Etcd } from '../etcd/etcd.js';
+import { FsError } from '../meta/fs-error.js';
+import { Ended, type Clock } from '../runtime/runtime.js';
+import { BLOCK_BYTES } from '../storage/blocks.js';
+import { DiskError } from '../storage/disk.js';
+import type { Run } from './run.js';
+
+/** Also how long a node must have been silent before its address may move. */
+const ANSWER_WITHIN_MS = 2000;
+
+/** What a run found when it tried etcd and the device just now. */
+export interface Health {
+  /** Undefined if etcd did not answer. */
+  readonly space: { readonly totalBytes: number; readonly freeBytes: number } | undefined;
+  readonly etcdUsedBytes: number | undefined;
+  readonly deviceAnswers: boolean;
+}
+
+/** A question that may wait for as long as an outage lasts. It is never asked twice at once, and no caller waits long. */
+class Probe<T> {
+  private underWay: Promise<T | undefined> | undefined;
+
+  constructor(
+    private readonly clock: Clock,
+    private readonly question: () => Promise<T>,
+  ) {}
+
+  ask(): Promise<T | undefined> {
+    return (this.underWay ??= new Promise((resolve, reject) => {
+      const cancel = this.clock.after(ANSWER_WITHIN_MS, () => resolve(undefined));
+      this.question()
+        .then(resolve, (error: Error) => (isOutage(error) ? resolve(undefined) : reject(error)))
+        .finally(() => {
+          cancel();
+          this.underWay = undefined;
+        });
+    }));
+  }
+}
+
+const isOutage = (error: Error): boolean =>
+  [Ended, EtcdError, DiskError, FsError].some((kind) => error instanceof kind);
+
+/** Tries what a request would need, by the same paths. */
+export function healthCheck({ lifetime: { clock }, fs }: Run, etcd: Etcd): () => Promise<Health> {
+  const capacity = new Probe(clock, () => fs.capacity());
+  const etcdUse = new Probe(clock, () => etcd.usedBytes());
+  const label = new Probe(clock, () => fs.disk.read(0, Buffer.alloc(BLOCK_BYTES)).then(() => true));
+  return async () => {
+    const [space, etcdUsedBytes, deviceAnswers = false] = await Promise.all([
+      capacity.ask(),
+      etcdUse.ask(),
+      label.ask(),
+    ]);
+    return { space, etcdUsedBytes, deviceAnswers };
+  };
+}
+
+/** Why a node should get no clients, if it should not. `health` is undefined between runs. */
+export function unreadiness(health: Health | undefined): string | undefined {
+  if (!health) return 'joining or leaving the cluster';
+  if (!health.space) return 'waiting for etcd';
+  return health.deviceAnswers ? undefined : 'waiting for the device';
+}

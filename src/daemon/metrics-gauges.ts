@@ -1,0 +1,54 @@
+import { Gauge, type Registry } from 'prom-client';
+import { Arenas } from '../cluster/arenas.js';
+import * as keys from '../meta/keys.js';
+import { unreadiness, type Health } from './health.js';
+import type { Run } from './run.js';
+
+export interface State {
+  readonly run: Run | undefined;
+  readonly health: Health | undefined;
+  readonly etcdQuotaBytes: number;
+}
+
+/** Undefined if the node cannot tell now. */
+type Reading = (state: State) => number | undefined;
+
+/** The cache shows the cluster as it was when etcd last answered, so it is read only if etcd still does. */
+const ofCluster =
+  (read: (run: Run) => number): Reading =>
+  ({ run, health }) =>
+    run && health?.space && read(run);
+
+function quarantinedArenas({ store, session }: Run): number {
+  const arenas = new Arenas(store, session);
+  return arenas.ofAnyone().length - arenas.ofMembers().length;
+}
+
+const GAUGES: readonly (readonly [name: string, help: string, read: Reading])[] = [
+  ['etcfs_ready', '1 if the node can answer requests.', ({ health }) => Number(!unreadiness(health))],
+  ['etcfs_etcd_up', '1 if etcd answers the node.', ({ health }) => health && Number(health.space !== undefined)],
+  ['etcfs_device_up', '1 if the device answers the node.', ({ health }) => health && Number(health.deviceAnswers)],
+  ['etcfs_space_size_bytes', 'The size of the filesystem.', ({ health }) => health?.space?.totalBytes],
+  ['etcfs_space_free_bytes', 'Free space, that in quarantine included.', ({ health }) => health?.space?.freeBytes],
+  ['etcfs_etcd_used_bytes', "What is in use of etcd's database.", ({ health }) => health?.etcdUsedBytes],
+  ['etcfs_etcd_quota_bytes', "The node's --etcd-quota.", ({ etcdQuotaBytes }) => etcdQuotaBytes],
+  ['etcfs_members', 'Live nodes.', ofCluster(({ store }) => store.cache.table(keys.MEMBERS).all().length)],
+  ['etcfs_quarantined_arenas', 'Arenas of runs that are neither members nor cut off.', ofCluster(quarantinedArenas)],
+  ['etcfs_cache_records', 'Inodes and other records in the cache.', ({ run }) => run?.store.cache.size.keys],
+  ['etcfs_cache_index_entries', 'Names and extents in the cache.', ({ run }) => run?.store.cache.size.indexed],
+];
+
+/** Returns a function that sets every gauge. One with no reading is left out, since a 0 would be believed. */
+export function stateGauges(registry: Registry): (state: State) => void {
+  const gauges = GAUGES.map(([name, help, read]) => ({
+    gauge: new Gauge({ name, help, registers: [registry] }),
+    read,
+  }));
+  return (state) => {
+    for (const { gauge, read } of gauges) {
+      const value = read(state);
+      if (value === undefined) gauge.remove();
+      else gauge.set(value);
+    }
+  };
+}

@@ -1,0 +1,90 @@
+import { createServer, type IncomingMessage, type ServerResponse } from 'node:http';
+import { collectDefaultMetrics, Registry } from 'prom-client';
+import type { Etcd } from '../etcd/etcd.js';
+import { formatAddress, listen, type Address } from '../runtime/network.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { healthCheck, unreadiness, type Health } from './health.js';
+import { stateGauges } from './metrics-gauges.js';
+import { prometheusMeter } from './metrics.js';
+import type { Monitor } from './monitoring.js';
+import { announceReady } from './readiness.js';
+import type { Run } from './run.js';
+
+/** Scrapers must not use up the descriptors that clients need. */
+const MOST_CONNECTIONS = 256;
+
+export interface MetricsOptions {
+  readonly address: Address;
+  /** Closed with the server. */
+  readonly etcd: Etcd;
+  readonly etcdQuotaBytes: number;
+}
+
+interface Reply {
+  readonly status: number;
+  readonly text: string;
+  readonly headers?: Record<string, string>;
+}
+
+/** `/metrics`, `/healthz` and `/readyz`, over HTTP. */
+export class MetricsServer implements Monitor {
+  private readonly registry = new Registry();
+  readonly meter = prometheusMeter(this.registry);
+  private readonly setGauges = stateGauges(this.registry);
+  private readonly server = createServer((request, response) => inBackground(this.respond(request, response)));
+  private serving: { readonly run: Run; readonly check: () => Promise<Health> } | undefined;
+
+  constructor(private readonly options: MetricsOptions) {
+    this.server.maxConnections = MOST_CONNECTIONS;
+    collectDefaultMetrics({ register: this.registry, prefix: 'etcfs_' });
+  }
+
+  async listen(runtime: Runtime): Promise<void> {
+    const address = formatAddress(await listen(runtime, this.server, this.options.address));
+    runtime.log.info({ address }, 'listening for scrapes');
+  }
+
+  serve(run: Run): void {
+    this.serving = { run, check: healthCheck(run, this.options.etcd) };
+    announceReady(run.lifetime);
+  }
+
+  drain(): Promise<void> {
+    this.hangUp();
+    return Promise.resolve();
+  }
+
+  hangUp(): void {
+    this.serving = undefined;
+  }
+
+  close(): void {
+    this.server.close().closeAllConnections();
+    this.options.etcd.close();
+  }
+
+  private async respond({ method, url = '' }: IncomingMessage, response: ServerResponse): Promise<void> {
+    const { status, text, headers } =
+      method === 'GET' || method === 'HEAD'
+        ? await this.get(url.split('?')[0]!)
+        : { status: 405, text: 'only GET and HEAD\n', headers: { allow: 'GET, HEAD' } };
+    response.writeHead(status, { 'content-type': 'text/plain', ...headers }).end(text);
+  }
+
+  private async get(path: string): Promise<Reply> {
+    const { serving, registry, options } = this;
+    switch (path) {
+      case '/healthz':
+        return { status: 200, text: 'ok\n' };
+      case '/readyz': {
+        const cause = unreadiness(await serving?.check());
+        return { status: cause ? 503 : 200, text: `${cause ?? 'ok'}\n` };
+      }
+      case '/metrics':
+        this.setGauges({ run: serving?.run, health: await serving?.check(), etcdQuotaBytes: options.etcdQuotaBytes });
+        return { status: 200, text: await registry.metrics(), headers: { 'content-type': registry.contentType } };
+      default:
+        return { status: 404, text: 'try /metrics, /healthz or /readyz\n' };
+    }
+  }
+}

@@ -1,0 +1,146 @@
+import assert from 'node:assert/strict';
+import { readFileSync, truncateSync, writeFileSync } from 'node:fs';
+import { test } from 'node:test';
+import { ETCFS, startCluster } from '../support/cluster.js';
+import { route, scrape } from '../support/metrics.js';
+import { handleOf, ok } from '../support/nfs.js';
+import { eventually, inParallel, repository, run, wholeFile } from '../support/system.js';
+
+const MIB = 1 << 20;
+const args = ['--metrics-addr', '127.0.0.1:0', '--etcd-quota', '1G'];
+const { nodes, root, etcd, device, addNode } = await startCluster(wholeFile(), {
+  nodes: 2,
+  size: '32M',
+  arena: '4M',
+  args,
+});
+const [a, b] = nodes;
+
+const readiness = async (node) => Object.values(await route(node, '/readyz')).join(' ');
+const untilReadiness = (node, text) => eventually(text, async () => (await readiness(node)) === text);
+const READY = '200 text/plain ok\n';
+const scrapeWhen = (node, what, holds) =>
+  eventually(what, () => scrape(node).then((samples) => holds(samples) && samples));
+const requests = (procedure) => `etcfs_request_duration_seconds_count{program="nfs",procedure="${procedure}"}`;
+
+async function growth(node, work) {
+  const before = await scrape(node);
+  await work();
+  const after = await scrape(node);
+  return (name) => after[name] - (before[name] ?? 0);
+}
+
+test('a node serves three routes, and refuses an address that is taken', async (t) => {
+  await untilReadiness(a, READY);
+  assert.deepEqual(await route(a, '/healthz?from=test'), { status: 200, type: 'text/plain', text: 'ok\n' });
+  assert.match((await route(a, '/metrics')).type, /^text\/plain; version=0\.0\.4/);
+  assert.deepEqual(
+    [(await route(a, '//')).status, (await route(a, '/metrics', { method: 'POST' })).status],
+    [404, 405],
+  );
+  const { status, stderr } = await run(t, ETCFS, [
+    ...a.args,
+    '--metrics-addr',
+    `127.0.0.1:${a.port}`,
+    '--listen',
+    '127.0.0.1:0',
+  ]);
+  assert.match(stderr, /^etcfs: cannot listen on 127.0.0.1:\d+: .*EADDRINUSE.*\n$/);
+  assert.equal(status, 1);
+});
+
+test('requests, commits, listing pages and cache reads are counted', async () => {
+  let directory;
+  const made = await growth(a, async () => {
+    directory = await handleOf(a.nfs.mkdir(root, 'counted'));
+    await inParallel(40, 40, (index) => ok(a.nfs.create(directory, `f${index}`)));
+  });
+  assert.deepEqual([made(requests('mkdir')), made(requests('create'))], [1, 40]);
+  assert(made('etcfs_commit_batch_size_sum') >= 41);
+  assert(made('etcfs_commit_batch_size_count') < made('etcfs_commit_batch_size_sum'));
+  assert.equal(made('etcfs_commit_duration_seconds_count'), made('etcfs_commit_batch_size_count'));
+
+  await b.restart();
+  const listed = await growth(b, () => inParallel(3, 1, () => ok(b.nfs.readdir(directory))));
+  assert.deepEqual(
+    ['reread', 'resumed'].map((result) => listed(`etcfs_readdir_page_total{result="${result}"}`)),
+    [1, 2],
+  );
+  assert(listed('etcfs_cache_reads_total{result="miss"}') >= 1 && listed('etcfs_cache_reads_total{result="hit"}') >= 2);
+});
+
+test("space, etcd's use and lock recalls are shown", async () => {
+  const file = await handleOf(a.nfs.create(root, 'recalled'));
+  const written = await growth(a, async () => {
+    await ok(a.nfs.write(file, 0, Buffer.alloc(MIB), { stable: false }));
+    await ok(b.nfs.getattr(file));
+  });
+  assert.deepEqual([written('etcfs_lock_recalls_total'), written('etcfs_space_free_bytes')], [1, -MIB]);
+  const samples = await scrape(b);
+  assert.deepEqual(
+    ['space_size_bytes', 'space_free_bytes', 'etcd_quota_bytes', 'members', 'ready'].map(
+      (name) => samples[`etcfs_${name}`],
+    ),
+    [32 * MIB, 31 * MIB - 4096, 2 ** 30, 2, 1],
+  );
+  assert(samples.etcfs_etcd_used_bytes > 4096 && samples.etcfs_etcd_used_bytes < 16 * MIB);
+});
+
+test('a frozen node shows as a broken lock, a fence and a quarantined arena, and then as a self-fence', async () => {
+  const c = await addNode('c', ['--lease-ttl', '2s']);
+  const file = await handleOf(c.nfs.create(root, 'held'));
+  await ok(c.nfs.write(file, 0, Buffer.from('unstable'), { stable: false }));
+  c.process.signal('SIGSTOP');
+  assert.equal((await growth(a, () => ok(a.nfs.getattr(file))))('etcfs_lock_breaks_total'), 1);
+  const fences = async (node) => (await scrape(node))['etcfs_fences_total{result="done"}'];
+  await eventually('the fence', async () => (await fences(a)) + (await fences(b)) > 0);
+  const { etcfs_members, etcfs_quarantined_arenas } = await scrape(a);
+  assert.deepEqual([etcfs_members, etcfs_quarantined_arenas], [2, 1]);
+  c.process.signal('SIGCONT');
+  await scrapeWhen(c, 'its return', (now) => now.etcfs_self_fences_total > 0 && now.etcfs_quarantined_arenas === 0);
+  await c.process.stop();
+});
+
+test('while etcd is frozen a scrape is answered, without the figures that it cannot know', async () => {
+  const [{ process: member }] = etcd.members;
+  member.signal('SIGSTOP');
+  const [samples, ready, { status }] = await Promise.all([scrape(a), readiness(a), route(a, '/healthz')]);
+  member.signal('SIGCONT');
+  assert.deepEqual([ready, status], ['503 text/plain waiting for etcd\n', 200]);
+  assert.deepEqual(
+    ['ready', 'etcd_up', 'device_up', 'space_free_bytes', 'members'].map((name) => samples[`etcfs_${name}`]),
+    [0, 0, 1, undefined, undefined],
+  );
+  await untilReadiness(a, READY);
+});
+
+test('a node that cannot read its device is not ready', async () => {
+  const bytes = readFileSync(device);
+  truncateSync(device);
+  const [samples, ready] = await Promise.all([scrape(a), readiness(a)]);
+  writeFileSync(device, bytes);
+  assert.deepEqual([ready, samples.etcfs_device_up], ['503 text/plain waiting for the device\n', 0]);
+  await untilReadiness(a, READY);
+});
+
+test('every metric in the dashboard, the alert rules and the manual exists, and the manual has them all', async () => {
+  const { text } = await route(a, '/metrics');
+  const types = [...text.matchAll(/^# TYPE (\S+) (\S+)$/gm)];
+  const series = ([, name, type]) =>
+    type === 'histogram' ? ['_bucket', '_sum', '_count'].map((end) => name + end) : name;
+  const named = (file) => [...new Set(readFileSync(repository(`docs/${file}`), 'utf8').match(/\betcfs_\w*[a-z]\b/g))];
+  for (const file of ['grafana-dashboard.json', 'alerts.yml']) {
+    assert(named(file).length > 10);
+    assert.deepEqual(
+      named(file).filter((name) => !types.flatMap(series).includes(name)),
+      [],
+      file,
+    );
+  }
+  assert.deepEqual(
+    types.filter(([, name]) => !name.startsWith('etcfs_')),
+    [],
+  );
+  const ours = types.map(([, name]) => name).filter((name) => !/^etcfs_(process|nodejs)_/.test(name));
+  assert.deepEqual(named('monitoring.md').sort(), ours.sort());
+});
