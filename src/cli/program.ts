@@ -1,16 +1,16 @@
 import { readFileSync } from 'node:fs';
-import { Command, Option } from 'commander';
+import { Command, type Option } from 'commander';
 import { Refusal } from '../runtime/refusal.js';
+import { addConfig, Setting } from './config.js';
 
-/** An option that `ETCFS_` and its name in capitals also sets. */
+/** An option that `ETCFS_` and its name in capitals, or a key in the config file, also sets. */
 export function option<T>(
   flags: string,
   help: string,
   parse?: (text: string, earlier: T) => T,
   byDefault?: string,
 ): Option {
-  const made = new Option(flags, help);
-  made.env(`ETCFS_${made.name().toUpperCase().replaceAll('-', '_')}`);
+  const made = new Setting(flags, help);
   if (parse) made.argParser(parse);
   if (byDefault !== undefined) made.default(parse ? parse(byDefault, undefined as T) : byDefault, byDefault);
   return made;
@@ -34,8 +34,10 @@ export async function runProgram(name: string, description: string, define: (pro
   const program = new Command(name)
     .description(description)
     .version(version)
+    .configureHelp({ showGlobalOptions: true })
     .configureOutput({ outputError: complain });
   define(program);
+  addConfig(program);
   try {
     await program.parseAsync();
   } catch (error) {

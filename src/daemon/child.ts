@@ -12,6 +12,8 @@ export class Child {
   constructor(command: string, args: readonly string[], onLine: (line: string) => void) {
     this.process = spawn('setpriv', ['--pdeathsig', 'KILL', '--', command, ...args], {
       detached: true,
+      // That file may describe a real cluster's etcd, fences and ports.
+      env: { ...process.env, ETCFS_CONFIG: undefined },
       stdio: ['ignore', 'ignore', 'pipe'],
     });
     this.process.on('error', (error) => (this.lastWords = `${error.message} (it is part of util-linux)`));

@@ -1,0 +1,53 @@
+import { createReadStream } from 'node:fs';
+import { buffer } from 'node:stream/consumers';
+import { isMap, isScalar, isSeq, LineCounter, parseDocument, type ParsedNode } from 'yaml';
+import { messageOf, Refusal } from '../runtime/refusal.js';
+
+const MOST_BYTES = 1 << 20;
+
+export interface ConfigEntry {
+  /** As the file spells it. */
+  readonly key: string;
+  /** The file and line, to go before a complaint. */
+  readonly where: string;
+  readonly texts: readonly string[];
+}
+
+/** What `node-id`, `Node_ID` and `nodeId` have in common. */
+export const plainKey = (key: string): string => key.toLowerCase().replace(/[-_]/g, '');
+
+/** Reads a YAML mapping of options, each under its `plainKey`. Values stay text, so `010` and `no` mean what a flag would. */
+export async function readConfigFile(path: string): Promise<Map<string, ConfigEntry>> {
+  const lineCounter = new LineCounter();
+  const at = (offset: number): string => `${path} line ${lineCounter.linePos(offset).line}`;
+  // A pretty error would quote the line, and that may hold a password.
+  const options = { schema: 'failsafe', uniqueKeys: false, prettyErrors: false, lineCounter };
+  const { contents, errors, warnings } = parseDocument(await readText(path), options);
+  const [fault] = [...errors, ...warnings];
+  if (fault) throw new Refusal(`${at(fault.pos[0])} is not valid YAML: ${fault.message}`);
+
+  const entries = new Map<string, ConfigEntry>();
+  if (!contents || textOf(contents) === '') return entries;
+  if (!isMap(contents)) throw new Refusal(`${at(contents.range[0])}: expected "name: value", as in YAML`);
+  for (const { key: name, value } of contents.items) {
+    const [key, where] = [textOf(name) ?? '', at(name.range[0])];
+    const texts = (isSeq(value) ? value.items : [value]).map(textOf);
+    if (entries.has(plainKey(key))) throw new Refusal(`${where}: "${key}" is set twice; several values go in a list`);
+    if (texts.length === 0 || !texts.every((text): text is string => Boolean(text)))
+      throw new Refusal(`${where}: "${key}" needs a value or a list of values; quote one with "#", "*" or ": " in it`);
+    entries.set(plainKey(key), { key, where, texts });
+  }
+  return entries;
+}
+
+const textOf = (node: ParsedNode | null): string | undefined => (isScalar(node) ? String(node.value) : undefined);
+
+async function readText(path: string): Promise<string> {
+  try {
+    const bytes = await buffer(createReadStream(path, { end: MOST_BYTES }));
+    if (bytes.length > MOST_BYTES) throw new Error('it is larger than 1 MiB');
+    return new TextDecoder('utf-8', { fatal: true }).decode(bytes);
+  } catch (error) {
+    throw new Refusal(`cannot read config file ${path}: ${messageOf(error)}`);
+  }
+}

@@ -1,0 +1,97 @@
+import { Command, InvalidArgumentError, Option } from 'commander';
+import { Refusal } from '../runtime/refusal.js';
+import { plainKey, readConfigFile, type ConfigEntry } from './config-file.js';
+import { endpoints } from './values.js';
+
+/** One file serves both programs, so `etcfs` must know the settings that only `etcfsctl` has. */
+const ETCFSCTL_SETTINGS = ['json'];
+
+/**
+ * An option that the environment or a config file may also set, as they may any option of a whole program. A command's
+ * other options are flags alone: a line left in a file must not destroy a disk. A repeatable one says so in its help.
+ */
+export class Setting extends Option {}
+
+/** Where a setting is looked for when no flag gives it. */
+type Source = (setting: Option) => Pick<ConfigEntry, 'where' | 'texts'> | undefined;
+
+const variableOf = (name: string): string => `ETCFS_${name.toUpperCase().replaceAll('-', '_')}`;
+
+const andBelow = (command: Command): Command[] => [command, ...command.commands.flatMap(andBelow)];
+const andAbove = (command: Command | null): Command[] => (command ? [command, ...andAbove(command.parent)] : []);
+const settingsOf = ({ options, parent }: Command): Option[] =>
+  options.filter((option) => (parent ? option instanceof Setting : !['config', 'version'].includes(option.name())));
+const everySetting = (program: Command): Option[] => andBelow(program).flatMap(settingsOf);
+
+/** Gives a program, once it is defined, `--config` and `ETCFS_*`. A flag comes first, and the file last. */
+export function addConfig(program: Command): void {
+  program.addOption(new Option('--config <file>', 'a YAML file of options').env(variableOf('config')));
+  // Commander would miss these before the other sources have had their say.
+  const required = new Set(everySetting(program).filter(({ mandatory }) => mandatory));
+  for (const setting of required) setting.makeOptionMandatory(false);
+  for (const setting of everySetting(program)) setting.description += ` (env: ${variableOf(setting.name())})`;
+
+  program.hook('preAction', async (_, chosen) => {
+    const { config } = program.opts<{ config?: string }>();
+    const sources = config ? [environment, await fileSource(config, program)] : [environment];
+    for (const command of andAbove(chosen)) {
+      for (const source of sources) fill(command, source);
+      const isMissing = (option: Option): boolean => command.getOptionValue(option.attributeName()) === undefined;
+      const missing = command.options.find((option) => required.has(option) && isMissing(option));
+      if (missing) throw new Refusal(`required option '${missing.flags}' not specified`);
+    }
+  });
+}
+
+const environment: Source = (setting) => {
+  const where = variableOf(setting.name());
+  return process.env[where] ? { where, texts: [process.env[where]] } : undefined;
+};
+
+async function fileSource(path: string, program: Command): Promise<Source> {
+  const entries = await readConfigFile(path);
+  const etcfs = new Command();
+  (await import('./etcfs-commands.js')).defineEtcfs(etcfs);
+  const names = [program, etcfs].flatMap(everySetting).map((setting) => setting.name());
+  const known = new Set([...names, ...ETCFSCTL_SETTINGS].map(plainKey));
+  const flags = new Set(andBelow(program).flatMap(({ options }) => options.map((option) => plainKey(option.name()))));
+  for (const [plain, { key, where }] of entries) {
+    if (known.has(plain)) continue;
+    throw new Refusal(
+      `${where}: ${flags.has(plain) ? `"${key}" can only be given as a flag` : `unknown key "${key}"`}`,
+    );
+  }
+  return (setting) => {
+    const entry = entries.get(plainKey(setting.name()));
+    return entry && { where: `${entry.where}: "${entry.key}"`, texts: entry.texts };
+  };
+}
+
+function fill(command: Command, source: Source): void {
+  for (const setting of settingsOf(command)) {
+    const attribute = setting.attributeName();
+    const given = source(setting);
+    if (!given || (command.getOptionValueSource(attribute) ?? 'default') !== 'default') continue;
+    try {
+      command.setOptionValueWithSource(attribute, valueOf(setting, given.texts), 'config');
+    } catch (error) {
+      throw error instanceof InvalidArgumentError ? new Refusal(`${given.where} is invalid. ${error.message}`) : error;
+    }
+  }
+}
+
+function valueOf(setting: Option, texts: readonly string[]): unknown {
+  const parse = (earlier: unknown, text: string): unknown =>
+    setting.parseArg ? setting.parseArg(text, earlier) : text;
+  if (/\brepeatable\b/.test(setting.description))
+    return texts.flatMap((text) => text.match(/\S.*/g) ?? []).reduce(parse, setting.defaultValue);
+  if (texts.length > 1 && setting.parseArg !== endpoints) throw new InvalidArgumentError('Expected one value.');
+  const text = texts.join();
+  return setting.required || setting.optional ? parse(undefined, text) : isOn(text) !== setting.negate;
+}
+
+function isOn(text: string): boolean {
+  if (/^(true|yes|on|1)$/i.test(text.trim())) return true;
+  if (/^(false|no|off|0)$/i.test(text.trim())) return false;
+  throw new InvalidArgumentError('Expected true or false.');
+}
