@@ -46,7 +46,7 @@ async function readText(path: string): Promise<string> {
   try {
     const bytes = await buffer(createReadStream(path, { end: MOST_BYTES }));
     if (bytes.length > MOST_BYTES) throw new Error('it is larger than 1 MiB');
-    return new TextDecoder('utf-8', { fatal: true }).decode(bytes);
+    return new TextDecoder('utf-8', { fatal: true }).decode(bytes).replace(/\r\n?/g, '\n');
   } catch (error) {
     throw new Refusal(`cannot read config file ${path}: ${messageOf(error)}`);
   }

@@ -77,6 +77,7 @@ test('a file is read as people save it', async () => {
   };
   for (const text of [
     'node-id: a\netcd-endpoints: x:1,y:2\nexport: / *(ro)',
+    '# old\rnode-id: a\retcd-endpoints: x:1,y:2\rexport: / *(ro)',
     '\uFEFF# ours\r\n\r\nNode_ID:\ta  # this host\r\nETCD-ENDPOINTS:\r\n  - x:1\r\n  - y:2\r\nexport: |\r\n  / *(ro)\r\n',
     '{"nodeId": "a", "etcdEndpoints": ["x:1", "y:2"], "export": ["/ *(ro)"]}',
     '---\nnode-id: "a"\netcd-endpoints: [x:1, y:2]\nexport: / *(ro)\nblock-device: for another command\n',
