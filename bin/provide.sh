@@ -56,5 +56,5 @@ provide_etcd() {
 provide_modules() {
   [ node_modules/.package-lock.json -nt package-lock.json ] && return
   say "Installing the npm packages"
-  npm ci --no-audit --no-fund
+  npm ci --ignore-scripts --no-audit --no-fund
 }
