@@ -3,6 +3,7 @@ import { fileURLToPath } from 'node:url';
 import type { Command } from 'commander';
 import { dev, type DevNode } from '../daemon/dev.js';
 import { parseExports, pathText } from '../nfs/exports.js';
+import { localAddress, mountOptions, mountSource } from '../nfs/mount-options.js';
 import type { Address } from '../runtime/network.js';
 import { arenaOption } from './device-options.js';
 import { exportOption } from './nfs-options.js';
@@ -58,7 +59,7 @@ export function defineDev(command: Command): void {
 }
 
 function mountAdvice({ id, child, port }: DevNode, host: string, path: string): string {
-  const server = host === '0.0.0.0' || host === '::' ? '127.0.0.1' : host.includes(':') ? `[${host}]` : host;
-  const options = `vers=3,${server.startsWith('[') ? 'proto=tcp6' : 'tcp'},port=${port},mountport=${port},nolock`;
-  return `Mount node ${id} (process ${child.pid}) with:\n  sudo mount -t nfs -o ${options} ${server}:${path} /mnt`;
+  const server = localAddress({ host, port });
+  const command = `sudo mount -t nfs -o ${mountOptions(server)} ${mountSource(server, path)} /mnt`;
+  return `Mount node ${id} (process ${child.pid}) with:\n  ${command}`;
 }
