@@ -1,6 +1,8 @@
+import { on } from 'node:events';
 import type { Command, Option } from 'commander';
 import type { NfsOptions } from '../daemon/nfs-service.js';
-import { parseExports } from '../nfs/exports.js';
+import { parseExports, readExportsFile } from '../nfs/export-syntax.js';
+import type { Export } from '../nfs/exports.js';
 import type { Address } from '../runtime/network.js';
 import { option } from './program.js';
 import * as values from './values.js';
@@ -10,6 +12,8 @@ const DEFAULT_EXPORT = '/ 127.0.0.1(rw,no_root_squash)';
 export interface NfsFlags {
   readonly listen: Address;
   readonly export?: string[];
+  readonly exports?: string;
+  readonly groups: 'client' | 'server';
 }
 
 export const exportOption = (byDefault: string): Option =>
@@ -17,10 +21,24 @@ export const exportOption = (byDefault: string): Option =>
 
 export function addNfsOptions(command: Command): void {
   command
-    .addOption(option('--listen <host:port>', 'where to serve NFS and MOUNT', values.address).makeOptionMandatory())
-    .addOption(exportOption(DEFAULT_EXPORT));
+    .addOption(
+      option('--listen <host:port>', 'where to serve NFS, MOUNT and NLM', values.address).makeOptionMandatory(),
+    )
+    .addOption(exportOption(DEFAULT_EXPORT))
+    .addOption(option('--exports <file>', 'a file in the format of exports(5); SIGHUP reads it again'))
+    .addOption(
+      option('--groups <source>', 'who says which groups a user is in; a client can name only 16')
+        .choices(['client', 'server'])
+        .default('client'),
+    );
 }
 
-export function nfsOptions(flags: NfsFlags): Promise<NfsOptions> {
-  return Promise.resolve({ listen: flags.listen, exports: parseExports(flags.export ?? [DEFAULT_EXPORT]) });
+export async function nfsOptions(flags: NfsFlags): Promise<NfsOptions> {
+  // From here on, so that a signal during the start is neither fatal nor lost.
+  const reloads = on(process, 'SIGHUP');
+  const loadExports = async (): Promise<Export[]> =>
+    flags.exports === undefined
+      ? parseExports(flags.export ?? [DEFAULT_EXPORT])
+      : parseExports(flags.export ?? [], await readExportsFile(flags.exports));
+  return { listen: flags.listen, exports: await loadExports(), loadExports, reloads, groups: flags.groups };
 }

@@ -2,13 +2,13 @@ import type { Cache } from '../meta/cache/cache.js';
 import { FIRST_COOKIE } from '../meta/cache/directory-index.js';
 import type { View } from '../meta/cache/view.js';
 import { FsError } from '../meta/fs-error.js';
-import { FileType, typeOf, type Inode } from '../meta/inode.js';
+import { FileType, isDirectory, typeOf, type Inode } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import type { Ino, Name } from '../meta/keys.js';
 import type { Place } from '../meta/plans/create.js';
 import type { Meter } from '../runtime/meter.js';
 import type { Caller } from './caller.js';
-import { checkName, DOT, DOT_DOT, parentWithin, resolveDirectory } from './paths.js';
+import { checkName, DOT, DOT_DOT, isWithin, parentWithin, resolveDirectory } from './paths.js';
 import { EXECUTE, READ, requireRights } from './permissions.js';
 
 export interface Listed {
@@ -35,8 +35,21 @@ export class Directories {
     private readonly meter: Meter,
   ) {}
 
-  resolve(path: readonly Name[]): Promise<Ino> {
-    return this.cache.read((view) => resolveDirectory(view, path));
+  /** A `searcher` must have the right to search each directory on the way down from its root. */
+  resolve(path: readonly Name[], searcher?: Caller): Promise<Ino> {
+    return this.cache.read((view) => {
+      for (let depth = searcher?.root.length ?? Infinity; depth < path.length; depth++)
+        requireRights(searcher!, view.directory(resolveDirectory(view, path.slice(0, depth))).value, EXECUTE);
+      return resolveDirectory(view, path);
+    });
+  }
+
+  /** Refuses a directory that has been moved out of `root`. Any other file may have many parents, and passes. */
+  confine(ino: Ino, root: readonly Name[]): Promise<void> {
+    return this.cache.read((view) => {
+      const inode = view.record(ino)?.value;
+      if (inode && isDirectory(inode) && !isWithin(view, ino, root)) throw new FsError('ESTALE');
+    });
   }
 
   lookup(caller: Caller, { directory, name }: Place): Promise<{ directory: Inode; found: Ino | undefined }> {

@@ -1,5 +1,5 @@
 import type { View } from '../meta/cache/view.js';
-import { FsError, noneIfRefused, type Errno } from '../meta/fs-error.js';
+import { FsError, isErrno, type Errno } from '../meta/fs-error.js';
 import { ROOT_INO, type Ino, type Name } from '../meta/keys.js';
 import { entryAt } from '../meta/plans/remove.js';
 import { ancestry } from '../meta/plans/rename.js';
@@ -31,13 +31,18 @@ export function resolveDirectory(view: View, path: readonly Name[]): Ino {
   return ino;
 }
 
+/** Whether a directory is the one at the path `root`, or lies below it. */
+export function isWithin(view: View, directory: Ino, root: readonly Name[]): boolean {
+  try {
+    return root.length === 0 || ancestry(view, directory).has(resolveDirectory(view, root));
+  } catch (error) {
+    if (isErrno(error, 'ENOENT') || isErrno(error, 'ENOTDIR')) return false;
+    throw error;
+  }
+}
+
 /** A directory's `..`, which is the directory itself where that would lead out of `root`. */
 export function parentWithin(view: View, directory: Ino, root: readonly Name[]): Ino {
   const parent = view.parent(directory).ino;
-  if (root.length === 0) return parent;
-  try {
-    return ancestry(view, parent).has(resolveDirectory(view, root)) ? parent : directory;
-  } catch (error) {
-    return noneIfRefused(error) ?? directory;
-  }
+  return isWithin(view, parent, root) ? parent : directory;
 }

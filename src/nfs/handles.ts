@@ -1,8 +1,8 @@
 import { hash, timingSafeEqual } from 'node:crypto';
 import { FsError } from '../meta/fs-error.js';
-import type { Ino } from '../meta/keys.js';
+import type { Ino, Name } from '../meta/keys.js';
 import { readUint64, writeInt64 } from '../meta/records.js';
-import { pathText, type Export } from './exports.js';
+import { pathText } from './exports.js';
 import { NfsError, Status } from './status.js';
 
 const VERSION = 1;
@@ -11,9 +11,9 @@ const INO_AT = 8;
 const MAC_AT = 16;
 export const HANDLE_BYTES = 32;
 
-export interface Target {
-  readonly export: Export;
-  readonly ino: Ino;
+export function handlePrefix(exportPath: readonly Name[]): Buffer {
+  const digest = hash('sha256', Buffer.from(pathText(exportPath), 'latin1'), 'buffer');
+  return Buffer.concat([Buffer.of(VERSION), digest.subarray(0, INO_AT - EXPORT_AT)]);
 }
 
 /**
@@ -21,35 +21,27 @@ export interface Target {
  * depend on nothing but the filesystem's secret, so they are good on every node, for ever.
  */
 export class Handles {
-  private readonly byPrefix = new Map<string, Export>();
-  private readonly prefixes = new Map<Export, Buffer>();
   /** The secret, then the handle up to its MAC. The length is fixed, so a plain hash of it is a sound MAC. */
   private readonly signed: Buffer;
 
-  constructor(secret: string, exports: readonly Export[]) {
+  constructor(secret: string) {
     this.signed = Buffer.concat([Buffer.from(secret, 'hex'), Buffer.alloc(MAC_AT)]);
-    for (const entry of exports) {
-      const digest = hash('sha256', Buffer.from(pathText(entry.path), 'latin1'), 'buffer');
-      const prefix = Buffer.concat([Buffer.of(VERSION), digest.subarray(0, INO_AT - EXPORT_AT)]);
-      this.prefixes.set(entry, prefix);
-      this.byPrefix.set(prefix.toString('latin1'), entry);
-    }
   }
 
-  issue(within: Export, ino: Ino): Buffer {
+  issue(prefix: Buffer, ino: Ino): Buffer {
     const handle = Buffer.allocUnsafe(HANDLE_BYTES);
-    handle.set(this.prefixes.get(within)!);
+    handle.set(prefix);
     writeInt64(handle, ino, INO_AT);
     handle.set(this.mac(handle), MAC_AT);
     return handle;
   }
 
-  open(handle: Buffer): Target {
+  /** The prefix has its bytes one to a character. */
+  open(handle: Buffer): { prefix: string; ino: Ino } {
     if (handle.length !== HANDLE_BYTES || handle[0] !== VERSION) throw new NfsError(Status.badHandle);
-    const within = this.byPrefix.get(handle.toString('latin1', 0, INO_AT));
-    // It is forged, or of another filesystem, or its export is gone.
-    if (!within || !timingSafeEqual(this.mac(handle), handle.subarray(MAC_AT))) throw new FsError('ESTALE');
-    return { export: within, ino: readUint64(handle, INO_AT) as Ino };
+    // It is forged, or of another filesystem.
+    if (!timingSafeEqual(this.mac(handle), handle.subarray(MAC_AT))) throw new FsError('ESTALE');
+    return { prefix: handle.toString('latin1', 0, INO_AT), ino: readUint64(handle, INO_AT) as Ino };
   }
 
   private mac(handle: Buffer): Buffer {

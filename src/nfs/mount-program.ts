@@ -1,14 +1,12 @@
 import type { Logger } from 'pino';
-import type { Filesystem } from '../fs/filesystem.js';
 import { FsError } from '../meta/fs-error.js';
 import { AUTH_NULL, AUTH_UNIX, NULL_PROCEDURE, type Call, type Program } from '../rpc/message.js';
 import type { XdrWriter } from '../rpc/xdr.js';
 import { printable } from '../runtime/refusal.js';
-import { credentialsUnder, pathText, ruleFor, splitPath, type Export } from './exports.js';
-import type { Handles } from './handles.js';
+import type { Admission } from './admission.js';
+import { MOST_PATH_BYTES, pathText, splitPath } from './exports.js';
 import { Status, statusOf } from './status.js';
 
-const MOST_PATH_BYTES = 1024;
 /** The list of mounts is only a hint, so the oldest make room. */
 const MOST_MOUNTS_LISTED = 1024;
 
@@ -32,9 +30,7 @@ export class MountProgram implements Program {
 
   constructor(
     private readonly log: Logger,
-    private readonly fs: Filesystem,
-    private readonly handles: Handles,
-    private readonly exports: readonly Export[],
+    private readonly admission: Admission,
   ) {}
 
   private async mount(call: Call, reply: XdrWriter): Promise<void> {
@@ -55,14 +51,16 @@ export class MountProgram implements Program {
   }
 
   /** Through the deepest export that holds the path and admits the client. */
-  private async resolve({ exchange: { peer }, credential }: Call, text: string): Promise<Buffer> {
+  private async resolve(call: Call, text: string): Promise<Buffer> {
+    const { fs, handles, exports } = this.admission;
     const path = splitPath(text);
-    const holding = this.exports.filter((within) => within.path.every((name, depth) => name === path[depth]));
+    const holding = exports.all.filter((within) => within.path.every((name, depth) => name === path[depth]));
     for (const within of holding.sort((a, b) => b.path.length - a.path.length)) {
-      const rule = ruleFor(within, peer);
+      const rule = await within.ruleFor(call.exchange.peer);
       if (!rule) continue;
-      await this.fs.admit({ ...credentialsUnder(rule, credential), root: within.path, isAbandoned: peer.isGone });
-      return this.handles.issue(within, await this.fs.directories.resolve(path));
+      const caller = await this.admission.caller(call, within, rule);
+      // Root mounts for its users, and could claim to be any of them. Only all_squash takes that choice away.
+      return handles.issue(within.prefix, await fs.directories.resolve(path, rule.squashAll ? caller : undefined));
     }
     throw new FsError('EACCES', 'no export admits this address, or a secure one does and the port is above 1023');
   }
@@ -72,8 +70,8 @@ export class MountProgram implements Program {
   }
 
   private listExports(reply: XdrWriter): void {
-    reply.list(this.exports, (xdr, { path, rules }) =>
-      xdr.string(pathText(path)).list(rules, (_, { clients }) => xdr.string(clients)),
+    reply.list(this.admission.exports.all, (xdr, { path, rules }) =>
+      xdr.string(pathText(path)).list(rules, (_, { clients }) => xdr.string(clients.text)),
     );
   }
 }

@@ -81,7 +81,7 @@ export const rmdir = removing('rmdir');
 export const rename: Procedure = {
   effect: 'changes-once',
   async run({ fs, caller, ino, open }, args) {
-    const [from, to] = [readPlace(ino, args), readPlace(open(readHandle(args)), args)];
+    const [from, to] = [readPlace(ino, args), readPlace(await open(readHandle(args)), args)];
     const changes = await fs.namespace.rename(caller, { from, to, replace: true });
     return ok((body) => body.change(changes.from).change(changes.to));
   },
@@ -91,7 +91,7 @@ export const rename: Procedure = {
 export const link: Procedure = {
   effect: 'changes-once',
   async run({ fs, caller, ino, open }, args) {
-    const change = await fs.namespace.link(caller, ino, readPlace(open(readHandle(args)), args));
+    const change = await fs.namespace.link(caller, ino, readPlace(await open(readHandle(args)), args));
     const inode = await fs.attributes.optional(ino);
     return ok((body) => body.optionalAttributes(inode).change(change));
   },

@@ -1,14 +1,11 @@
-import { hash } from 'node:crypto';
 import type { Logger } from 'pino';
-import type { Filesystem } from '../fs/filesystem.js';
 import type { Format } from '../meta/format.js';
 import { FsError } from '../meta/fs-error.js';
-import { NULL_PROCEDURE, type Call, type Handler, type Peer, type Program } from '../rpc/message.js';
+import { NULL_PROCEDURE, type Call, type Handler, type Program } from '../rpc/message.js';
 import { messageOf } from '../runtime/refusal.js';
+import { identify, type Admission } from './admission.js';
 import { readHandle } from './codec.js';
-import { credentialsUnder, ruleFor, type Export, type Rule } from './exports.js';
 import * as files from './file-procedures.js';
-import type { Handles } from './handles.js';
 import * as listings from './listing-procedures.js';
 import * as names from './name-procedures.js';
 import { Body, type Context, type Procedure, type Reply } from './procedure.js';
@@ -45,12 +42,10 @@ export class NfsProgram implements Program {
   readonly number = 100_003;
   readonly version = 3;
   readonly procedures: Program['procedures'];
-  private readonly rules = new WeakMap<Peer, Map<Export, Rule | undefined>>();
 
   constructor(
     private readonly log: Logger,
-    private readonly fs: Filesystem,
-    private readonly handles: Handles,
+    private readonly admission: Admission,
     format: Format,
   ) {
     const fsid = Buffer.from(format.uuid.replaceAll('-', ''), 'hex').subarray(0, 8);
@@ -75,51 +70,22 @@ export class NfsProgram implements Program {
     } catch (error) {
       const status = statusOf(error);
       if (status === Status.io) this.log.error({ ino: context?.ino, cause: messageOf(error) }, 'I/O error');
-      const inode = context && (await this.fs.attributes.optional(context.ino));
+      const inode = context && (await context.fs.attributes.optional(context.ino));
       return { status, write: (body) => procedure.failure(body, inode) };
     }
   }
 
-  private async admit({ exchange, credential, args }: Call, id: string | undefined): Promise<Context> {
-    const { peer, stalledSinceMs, reserve } = exchange;
-    const { fs, handles } = this;
-    const target = handles.open(readHandle(args));
-    const rule = this.ruleFor(target.export, peer);
-    if (!rule) throw new FsError('EACCES');
-    const { uid, gid, groups } = credentialsUnder(rule, credential);
+  private async admit(call: Call, id: string | undefined): Promise<Context> {
+    const { admission } = this;
+    const admitted = await admission.admit(call, readHandle(call.args), id);
     return {
-      fs,
-      caller: await fs.admit({
-        uid,
-        gid,
-        groups,
-        root: target.export.path,
-        id,
-        isAbandoned: peer.isGone,
-        stalledSinceMs,
-      }),
-      reserve,
-      ino: target.ino,
-      readOnly: rule.readOnly,
-      issue: (ino) => handles.issue(target.export, ino),
-      open(handle) {
-        const other = handles.open(handle);
-        if (other.export !== target.export) throw new FsError('EXDEV');
-        return other.ino;
-      },
+      fs: admission.fs,
+      caller: admitted.caller,
+      reserve: call.exchange.reserve,
+      ino: admitted.ino,
+      readOnly: admitted.rule.readOnly,
+      issue: (ino) => admission.handles.issue(admitted.within.prefix, ino),
+      open: (handle) => admission.admitAnother(admitted, handle),
     };
   }
-
-  private ruleFor(within: Export, peer: Peer): Rule | undefined {
-    let known = this.rules.get(peer);
-    if (!known) this.rules.set(peer, (known = new Map<Export, Rule | undefined>()));
-    if (!known.has(within)) known.set(within, ruleFor(within, peer));
-    return known.get(within);
-  }
-}
-
-/** Leaves out the port, which a client may change when it connects again. */
-function identify({ exchange, xid, credential, args }: Call, procedure: number): string {
-  const content = Buffer.concat([Buffer.from(`${procedure} ${credential?.uid} `), args.rest()]);
-  return `${exchange.peer.address}/${xid}/${hash('sha256', content).slice(0, 16)}`;
 }

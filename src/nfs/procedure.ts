@@ -12,7 +12,7 @@ export interface Context {
   readonly ino: Ino;
   readonly readOnly: boolean;
   /** The inode of a second handle, which must be of the same export. */
-  readonly open: (handle: Buffer) => Ino;
+  readonly open: (handle: Buffer) => Promise<Ino>;
   /** To be awaited before a reply of many bytes is made. */
   readonly reserve: (bytes: number) => Promise<void>;
   readonly issue: (ino: Ino) => Buffer;

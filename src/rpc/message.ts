@@ -18,6 +18,7 @@ export const AUTH_UNIX = 1;
 const MOST_AUTH_BYTES = 400;
 const MOST_MACHINE_NAME_BYTES = 255;
 const MOST_GROUPS = 16;
+const FIRST_UNPRIVILEGED_PORT = 1024;
 
 export interface UnixCredential {
   readonly uid: number;
@@ -33,6 +34,9 @@ export interface Peer {
   readonly isGone: () => boolean;
 }
 
+/** Whether only root could have bound its port. */
+export const isPrivileged = ({ port }: Pick<Peer, 'port'>): boolean => port < FIRST_UNPRIVILEGED_PORT;
+
 /** What a call has from its connection. */
 export interface Exchange {
   readonly peer: Peer;
@@ -44,6 +48,8 @@ export interface Exchange {
 
 export interface Call {
   readonly exchange: Exchange;
+  /** On the monotonic clock. */
+  readonly arrivedMs: number;
   readonly xid: number;
   /** Undefined for AUTH_NULL. */
   readonly credential: UnixCredential | undefined;
@@ -80,7 +86,7 @@ export async function answer(
   exchange: Exchange,
   record: Buffer,
 ): Promise<XdrWriter> {
-  const startMs = clock.monotonicMs();
+  const arrivedMs = clock.monotonicMs();
   const args = new XdrReader(record);
   if (record.length < 6 * 4) throw new FramingError('a record too short to be a call');
   const xid = args.uint32();
@@ -91,15 +97,15 @@ export async function answer(
   const procedure = program?.procedures[index];
   const reply =
     rpcVersion === RPC_VERSION
-      ? await carryOut(procedure, { exchange, xid, args }, () => unavailable(xid, versions, program))
+      ? await carryOut(procedure, { exchange, arrivedMs, xid, args }, () => unavailable(xid, versions, program))
       : denied(xid, Denial.wrongRpcVersion).uint32(RPC_VERSION).uint32(RPC_VERSION);
-  meter.answered(versions[0]?.name ?? UNKNOWN, procedure?.name ?? UNKNOWN, clock.monotonicMs() - startMs);
+  meter.answered(versions[0]?.name ?? UNKNOWN, procedure?.name ?? UNKNOWN, clock.monotonicMs() - arrivedMs);
   return reply;
 }
 
 async function carryOut(
   procedure: Procedure | undefined,
-  { exchange, xid, args }: Omit<Call, 'credential'>,
+  { exchange, arrivedMs, xid, args }: Omit<Call, 'credential'>,
   ifMissing: () => XdrWriter,
 ): Promise<XdrWriter> {
   let credential: UnixCredential | undefined;
@@ -111,7 +117,7 @@ async function carryOut(
   if (!procedure) return ifMissing();
   try {
     const reply = accepted(xid, Accept.success);
-    await procedure.handle({ exchange, xid, credential, args }, reply);
+    await procedure.handle({ exchange, arrivedMs, xid, credential, args }, reply);
     return reply;
   } catch (error) {
     if (error instanceof XdrError) return accepted(xid, Accept.garbageArguments);

@@ -2,7 +2,9 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { parseExports } from '#etcfs/nfs/exports.js';
+import { Admission } from '#etcfs/nfs/admission.js';
+import { parseExports } from '#etcfs/nfs/export-syntax.js';
+import { ExportTable } from '#etcfs/nfs/export-table.js';
 import { Handles } from '#etcfs/nfs/handles.js';
 import { NfsProgram } from '#etcfs/nfs/nfs-program.js';
 import { RpcServer } from '#etcfs/rpc/server.js';
@@ -20,14 +22,16 @@ async function setUp(t) {
   const [busy, ino] = [await a.create('busy'), await a.create('file')];
   await a.write(busy, 0, 'x');
   await a.write(ino, 0, 'first');
-  const exports = parseExports([OPEN_EXPORT]);
-  const handles = new Handles(format.secret, exports);
+  const exports = new ExportTable(a.lifetime);
+  await exports.replace(parseExports([OPEN_EXPORT]));
+  const handles = new Handles(format.secret);
+  const admission = new Admission(a.lifetime.clock, a.fs, handles, exports);
   const server = new RpcServer(a.lifetime);
   cleanup(t, () => server.close());
-  const serve = () => server.serve([new NfsProgram(a.lifetime.log, a.fs, handles, format)]);
+  const serve = () => server.serve([new NfsProgram(a.lifetime.log, admission, format)]);
   serve();
   const nfs = new Nfs(await Tcp.open((await server.listen({ host: '127.0.0.1', port: 0 })).port));
-  const [busyHandle, handle] = [busy, ino].map((number) => handles.issue(exports[0], number));
+  const [busyHandle, handle] = [busy, ino].map((number) => handles.issue(exports.all[0].prefix, number));
 
   /** Each begins a stall of node A, and returns what ends it. */
   const stalls = {

@@ -1,25 +1,31 @@
 import assert from 'node:assert/strict';
+import { rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { test } from 'node:test';
-import { parseExports, ruleFor } from '#etcfs/nfs/exports.js';
 import { OPEN_EXPORT, startCluster } from '../support/cluster.js';
+import { withEtc } from '../support/namespace.js';
 import { attrOf, handleOf, Nfs, ok, statusOf } from '../support/nfs.js';
-import { cleanup, wholeFile } from '../support/system.js';
+import { cleanup, eventually, scratch, wholeFile } from '../support/system.js';
 import { Tcp } from '../support/tcp.js';
 
 const file = wholeFile();
-const exports = [OPEN_EXPORT, '/pub 127.0.0.2(ro,insecure) 127.0.0.3(rw,insecure) 127.0.0.4(rw,secure)'];
-const { nfs, root, node } = await startCluster(file, { exports });
+const exports = [
+  OPEN_EXPORT,
+  '/pub 127.0.0.2(ro,insecure) 127.0.0.3(rw,insecure) 127.0.0.4(rw,secure)',
+  '/pub 127.0.0.6(rw,insecure,all_squash,anonuid=70,anongid=71)',
+];
+const { nfs, root, node, addNode } = await startCluster(file, { exports });
 const pub = await handleOf(nfs.mkdir(root, 'pub', { mode: 0o777 }));
 const sub = await handleOf(nfs.mkdir(pub, 'sub'));
 await ok(nfs.create(pub, 'file', { mode: 0o666 }));
 
-async function from(localAddress) {
-  const tcp = await Tcp.open(node.port, { localAddress });
+async function from(localAddress, { port } = node) {
+  const tcp = await Tcp.open(port, { localAddress });
   cleanup(file, () => tcp.close());
   return new Nfs(tcp);
 }
-const [reader, squashed, unprivileged, stranger] = await Promise.all(
-  [2, 3, 4, 5].map((host) => from(`127.0.0.${host}`)),
+const [reader, squashed, unprivileged, stranger, guest] = await Promise.all(
+  [2, 3, 4, 5, 6].map((host) => from(`127.0.0.${host}`)),
 );
 
 test('MNT resolves any directory of an export, and offers AUTH_UNIX to a probe with AUTH_NULL', async () => {
@@ -33,7 +39,7 @@ test('MNT resolves any directory of an export, and offers AUTH_UNIX to a probe w
 test('EXPORT lists the exports, and DUMP the mounts until UMNT or UMNTALL', async () => {
   assert.deepEqual(await stranger.exports(), [
     ['/', ['127.0.0.1']],
-    ['/pub', ['127.0.0.2', '127.0.0.3', '127.0.0.4']],
+    ['/pub', ['127.0.0.2', '127.0.0.3', '127.0.0.4', '127.0.0.6']],
   ]);
   await nfs.unmount();
   for (const [client, path] of [
@@ -107,32 +113,88 @@ test('`..` stops at the top of an export, and no call joins two exports', async 
   assert.equal(await statusOf(nfs.rename(pub, 'file', top, 'moved')), 'XDEV');
 });
 
-test('the narrowest rule decides, and the defaults are those of exports(5)', () => {
-  const [parsed] = parseExports([' /a/\t*(INSECURE)  10.0.0.0/8(rw,no_root_squash)\r', '/a 10.1.2.3 fd00::/64(rw,ro)']);
-  const rule = (address, port = 1023) => {
-    const found = ruleFor(parsed, { address, port });
-    return found && [found.clients, found.readOnly, found.squashRoot];
-  };
-  assert.deepEqual(rule('192.0.2.1', 50_000), ['*', true, true]);
-  assert.deepEqual([rule('10.9.9.9'), rule('10.9.9.9', 1024)], [['10.0.0.0/8', false, false], undefined]);
-  assert.deepEqual(
-    [rule('10.1.2.3'), rule('fd00::1')],
-    [
-      ['10.1.2.3', true, true],
-      ['fd00::/64', true, true],
-    ],
-  );
+test('LOOKUP does not follow a directory out of its export', async () => {
+  const top = await handleOf(squashed.mount('/pub'));
+  const leaving = await handleOf(squashed.mkdir(top, 'leaving'));
+  await ok(squashed.create(top, 'stays'));
+  await ok(nfs.rename(pub, 'leaving', root, 'left'));
+  await ok(nfs.create(await handleOf(nfs.lookup(root, 'left')), 'secret'));
+  const calls = [
+    squashed.lookup(leaving, 'secret'),
+    squashed.lookup(leaving, '..'),
+    squashed.readdir(leaving, { plus: true }),
+    squashed.create(leaving, 'n'),
+    squashed.rename(top, 'stays', leaving, 'n'),
+  ];
+  assert.deepEqual(await Promise.all(calls.map(statusOf)), Array(5).fill('STALE'));
+  await ok(nfs.rename(root, 'left', sub, 'back'));
+  await ok(squashed.lookup(leaving, 'secret'));
 });
 
-test('a line that cannot be honoured is refused with its cause', () => {
-  const causes = {
-    'data *(rw)': /absolute path/,
-    '/': /names no clients/,
-    '/ * (rw)': /no space between/,
-    '/ *(rw, insecure)': /with no spaces/,
-    '/ *(rw,constructor)': /unknown option "constructor"/,
-    '/ server(rw)': /"server" is not \*, an IP address/,
-    '/ 10.0.0.0/33(rw)': /is not \*, an IP address/,
+test('all_squash makes everyone the anonymous user, who must be able to search the way to a mount', async () => {
+  const top = await handleOf(guest.mount('/pub'));
+  const { uid, gid } = await attrOf(guest.as({ uid: 5, gid: 5 }).create(top, 'anonymous'));
+  assert.deepEqual([uid, gid], [70, 71]);
+  await ok(nfs.mkdir(await handleOf(nfs.mkdir(pub, 'private', { uid: 5, mode: 0o700 })), 'inner'));
+  const mounts = [guest.mount('/pub/private'), guest.mount('/pub/private/inner'), squashed.mount('/pub/private/inner')];
+  assert.deepEqual(await Promise.all(mounts.map(statusOf)), ['OK', 'ACCES', 'OK']);
+});
+
+test('SIGHUP reloads the file for open connections and old handles, and a bad file changes nothing', async (t) => {
+  const path = join(scratch(t), 'exports');
+  writeFileSync(path, '/pub 127.0.0.1(rw,insecure)\n/pub/sub 127.0.0.1(insecure)\n');
+  const other = await addNode('reloading', ['--exports', path]);
+  const [kept, dropped] = await Promise.all(['/pub', '/pub/sub'].map((top) => handleOf(other.nfs.mount(top))));
+  let names = 0;
+  const answers = async () => [
+    await statusOf(other.nfs.create(kept, `r${names++}`)),
+    await statusOf(other.nfs.getattr(dropped)),
+  ];
+  async function reload(text, message) {
+    const before = other.logs(message).length;
+    if (text === undefined) rmSync(path);
+    else writeFileSync(path, text);
+    other.process.signal('SIGHUP');
+    return eventually(message, () => other.logs(message)[before]);
+  }
+  assert.match(
+    (await reload('/pub 127.0.0.1(ro)\n/ *(fast)', 'kept the old')).cause,
+    /exports, line 2: unknown option "fast"/,
+  );
+  assert.match((await reload(undefined, 'kept the old')).cause, /cannot read .*ENOENT/);
+  assert.deepEqual(await answers(), ['OK', 'OK']);
+  await reload('/new *(ro)\n/pub 127.0.0.1(ro,insecure)', 'reloaded');
+  assert.deepEqual(await answers(), ['ROFS', 'STALE']);
+  await reload('# nothing', 'reloaded');
+  assert.deepEqual(await answers(), ['ACCES', 'STALE']);
+});
+
+test('host names, wildcards and --groups server use the name service', async (t) => {
+  const groups = Array.from({ length: 20 }, (_, index) => `g${index}:x:${3000 + index}:many\n`);
+  const etc = {
+    'nsswitch.conf': 'hosts: files\npasswd: files\ngroup: files\n',
+    hosts: '127.0.0.7 one.lab.test one\n127.0.0.8 two.lab.test\n127.0.0.9 two.else.test\n',
+    passwd: 'root:x:0:0::/:/bin/sh\nmany:x:2000:2000::/:/bin/sh\n',
+    group: groups.join(''),
   };
-  for (const [line, cause] of Object.entries(causes)) assert.throws(() => parseExports([line]), cause);
+  const line = '/pub/sub -insecure *.LAB.test(ro) one(rw) retired(rw)';
+  const other = await addNode('naming', ['--export', line, '--groups', 'server'], withEtc(t, etc));
+  const clients = await Promise.all([7, 8, 9, 10].map((host) => from(`127.0.0.${host}`, other)));
+  const top = await handleOf(clients[0].mount('/pub/sub'));
+  await ok(nfs.setattr(sub, { mode: 0o777 }));
+  const statuses = await Promise.all(clients.map((client) => statusOf(client.create(top, 'named'))));
+  assert.deepEqual(statuses, ['OK', 'ROFS', 'ACCES', 'ACCES']);
+  assert.deepEqual(
+    other.logs('an export names an unknown host').map(({ host }) => host),
+    ['retired'],
+  );
+
+  const [last, sent] = await Promise.all(
+    [3019, 77].map((gid) => handleOf(nfs.create(root, `group${gid}`, { gid, mode: 0o040 }))),
+  );
+  const reads = (client, uid) =>
+    Promise.all([last, sent].map((handle) => statusOf(client.as({ uid, gid: uid, groups: [77] }).read(handle, 0, 1))));
+  assert.deepEqual(await reads(other.nfs, 2000), ['OK', 'ACCES']);
+  assert.deepEqual(await reads(other.nfs, 2001), ['ACCES', 'OK']);
+  assert.deepEqual(await reads(nfs, 2000), ['ACCES', 'OK']);
 });

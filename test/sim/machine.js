@@ -2,7 +2,7 @@ import { NO_FENCE } from '#etcfs/cluster/fencing.js';
 import { localRoute } from '#etcfs/cluster/route.js';
 import { NfsService } from '#etcfs/daemon/nfs-service.js';
 import { Node } from '#etcfs/daemon/node.js';
-import { parseExports } from '#etcfs/nfs/exports.js';
+import { parseExports } from '#etcfs/nfs/export-syntax.js';
 import { NO_METER } from '#etcfs/runtime/meter.js';
 import { linkTo } from './etcd-link.js';
 import { Actor } from './scheduler.js';

@@ -1,0 +1,84 @@
+import { hash } from 'node:crypto';
+import type { Caller } from '../fs/caller.js';
+import type { Filesystem } from '../fs/filesystem.js';
+import { FsError } from '../meta/fs-error.js';
+import type { Ino } from '../meta/keys.js';
+import type { Call } from '../rpc/message.js';
+import type { Clock } from '../runtime/runtime.js';
+import type { ExportTable, Served } from './export-table.js';
+import { credentialsUnder, type Rule } from './exports.js';
+import type { Handles } from './handles.js';
+import type { ServerGroups } from './server-groups.js';
+
+/** A call that has waited this long to get here, as for a name service, has sat through a stall. */
+const STALLED_MS = 1000;
+
+export interface Admitted {
+  readonly within: Served;
+  readonly rule: Rule;
+  readonly caller: Caller;
+  readonly ino: Ino;
+}
+
+/** The way in for every call that names a file: its export, its client's rule, and whom it counts as. */
+export class Admission {
+  constructor(
+    private readonly clock: Clock,
+    readonly fs: Filesystem,
+    readonly handles: Handles,
+    readonly exports: ExportTable,
+    private readonly groups?: ServerGroups,
+  ) {}
+
+  /** `id` is for a change that must be made only once. */
+  async admit(call: Call, handle: Buffer, id?: string): Promise<Admitted> {
+    const { within, ino } = this.open(handle);
+    const rule = await within.ruleFor(call.exchange.peer);
+    if (!rule) throw new FsError('EACCES');
+    const caller = await this.caller(call, within, rule, id);
+    if (within.path.length > 0) await this.fs.directories.confine(ino, within.path);
+    return { within, rule, caller, ino };
+  }
+
+  /** The inode of a call's second handle, which must be of the same export. */
+  async admitAnother({ within }: Admitted, handle: Buffer): Promise<Ino> {
+    const { prefix, ino } = this.handles.open(handle);
+    if (prefix !== within.prefix.toString('latin1')) throw new FsError(this.exports.find(prefix) ? 'EXDEV' : 'ESTALE');
+    if (within.path.length > 0) await this.fs.directories.confine(ino, within.path);
+    return ino;
+  }
+
+  async caller({ exchange, credential, arrivedMs }: Call, within: Served, rule: Rule, id?: string): Promise<Caller> {
+    // A squashed user must not get back the groups of whom it claimed to be.
+    const isSquashed = !credential || rule.squashAll || (rule.squashRoot && credential.uid === 0);
+    const who = this.groups && !isSquashed ? await this.groups.complete(credential) : credential;
+    const { uid, gid, groups } = credentialsUnder(rule, who);
+    const isLate = this.clock.monotonicMs() - arrivedMs > STALLED_MS;
+    const stalledSinceMs = isLate ? () => exchange.stalledSinceMs() ?? arrivedMs : exchange.stalledSinceMs;
+    return this.fs.admit({
+      uid,
+      gid,
+      groups,
+      root: within.path,
+      id,
+      isAbandoned: exchange.peer.isGone,
+      stalledSinceMs,
+    });
+  }
+
+  private open(handle: Buffer): Pick<Admitted, 'within' | 'ino'> {
+    const { prefix, ino } = this.handles.open(handle);
+    const within = this.exports.find(prefix);
+    if (!within) throw new FsError('ESTALE');
+    return { within, ino };
+  }
+}
+
+/**
+ * The same for every copy of a call whose arguments are still unread. It leaves out the port, which a client may
+ * change when it connects again.
+ */
+export function identify({ exchange, xid, credential, args }: Call, procedure: number | string): string {
+  const content = Buffer.concat([Buffer.from(`${procedure} ${credential?.uid} `), args.rest()]);
+  return `${exchange.peer.address}/${xid}/${hash('sha256', content).slice(0, 16)}`;
+}

@@ -1,0 +1,55 @@
+import { isPrivileged, type Peer } from '../rpc/message.js';
+import { Memo } from '../runtime/memo.js';
+import type { Runtime } from '../runtime/runtime.js';
+import type { Export, Rule } from './exports.js';
+import { handlePrefix } from './handles.js';
+import { HostNames } from './host-names.js';
+
+/** An export that is in force. */
+export interface Served extends Export {
+  /** What all its handles begin with. */
+  readonly prefix: Buffer;
+  /** The rule that lets a client use it, if any does. */
+  readonly ruleFor: (peer: Pick<Peer, 'address' | 'port'>) => Promise<Rule | undefined>;
+}
+
+/** The exports in force. A call keeps the rule that admitted it, and the next call sees a replacement. */
+export class ExportTable {
+  private byPrefix = new Map<string, Served>();
+
+  constructor(private readonly runtime: Runtime) {}
+
+  get all(): Served[] {
+    return [...this.byPrefix.values()];
+  }
+
+  /** `prefix` has its bytes one to a character. */
+  find(prefix: string): Served | undefined {
+    return this.byPrefix.get(prefix);
+  }
+
+  /** Takes effect at once, and resolves when the host names have been looked up. */
+  async replace(exports: readonly Export[]): Promise<void> {
+    const hosts = new HostNames(this.runtime.clock);
+    const served = exports.map((entry) => this.serve(entry, hosts));
+    this.byPrefix = new Map(served.map((entry) => [entry.prefix.toString('latin1'), entry]));
+    const names = new Set(exports.flatMap(({ rules }) => rules.flatMap(({ clients }) => clients.hostName ?? [])));
+    const lookUp = async (host: string): Promise<void> => {
+      if ((await hosts.addressesOf(host)).length === 0)
+        this.runtime.log.warn({ host }, 'an export names an unknown host');
+    };
+    await Promise.all([...names].map(lookUp));
+  }
+
+  private serve({ path, rules }: Export, hosts: HostNames): Served {
+    const matching = new Memo<string, Rule | undefined>(this.runtime.clock, async (address) => {
+      for (const rule of rules) if (await rule.clients.matches(address, hosts)) return rule;
+      return undefined;
+    });
+    const ruleFor: Served['ruleFor'] = async (peer) => {
+      const rule = await matching.get(peer.address);
+      return rule?.secure && !isPrivileged(peer) ? undefined : rule;
+    };
+    return { path, rules, prefix: handlePrefix(path), ruleFor };
+  }
+}

@@ -1,0 +1,38 @@
+import type { Clock } from './runtime.js';
+
+const FRESH_MS = 60_000;
+const MOST_KEYS = 16_384;
+
+interface Entry<V> {
+  answer: Promise<V>;
+  askedMs: number;
+}
+
+/**
+ * Remembers what a name service said. Only the first caller for a key waits: later ones get the last answer, while
+ * one that has grown old is fetched again. `fetch` is given that answer, to keep if the service is away.
+ */
+export class Memo<K, V> {
+  private readonly entries = new Map<K, Entry<V>>();
+
+  constructor(
+    private readonly clock: Clock,
+    private readonly fetch: (key: K, last: V | undefined) => Promise<V>,
+  ) {}
+
+  get(key: K): Promise<V> {
+    const nowMs = this.clock.monotonicMs();
+    let entry = this.entries.get(key);
+    if (!entry) {
+      if (this.entries.size >= MOST_KEYS) this.entries.delete(this.entries.keys().next().value!);
+      this.entries.set(key, (entry = { answer: this.fetch(key, undefined), askedMs: nowMs }));
+    } else if (nowMs - entry.askedMs > FRESH_MS) void this.refresh(key, entry);
+    return entry.answer;
+  }
+
+  private async refresh(key: K, entry: Entry<V>): Promise<void> {
+    entry.askedMs = Infinity;
+    entry.answer = Promise.resolve(await this.fetch(key, await entry.answer));
+    entry.askedMs = this.clock.monotonicMs();
+  }
+}
