@@ -10,7 +10,7 @@ const TRIES_PER_MEMBER = 3;
 /** Runs `use` with etcd and the format that it holds, if any. A wrong endpoint is refused, not waited for. */
 export async function withEtcd<T>(
   access: EtcdAccess,
-  use: (etcd: Etcd, format: Format | undefined) => Promise<T>,
+  use: (etcd: EtcdClient, format: Format | undefined) => Promise<T>,
 ): Promise<T> {
   const etcd = new EtcdClient(access);
   try {
