@@ -24,6 +24,11 @@ export class Allocator {
     this.cursor = arena.first;
   }
 
+  /** For an open arena whose end has moved out. */
+  widen(arena: BlockRun): void {
+    this.arenas[this.arenas.findIndex(({ first }) => first === arena.first)] = arena;
+  }
+
   close({ first }: BlockRun): void {
     this.arenas.splice(
       this.arenas.findIndex((arena) => arena.first === first),

@@ -1,9 +1,11 @@
 import type { KeyValue, Revision } from '../etcd/etcd.js';
 import { put, remove, unchanged } from '../etcd/requests.js';
+import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
 import { NO_CHANGE, type Plan } from '../meta/plan.js';
 import { encodeUint64 } from '../meta/records.js';
 import type { Store } from '../meta/store.js';
+import type { BlockBitmap } from '../storage/block-bitmap.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
 import type { Session } from './join.js';
 import type { Route } from './route.js';
@@ -11,7 +13,31 @@ import { arenasOf, knownRuns } from './runs.js';
 
 const FREE = Buffer.from('free');
 
-const idOf = ({ key }: KeyValue): number => Number(keys.partsOf(key).at(-1));
+export const idOf = ({ key }: KeyValue): number => Number(keys.partsOf(key).at(-1));
+
+/** The last arena is short if the device ends inside it. */
+export function arenaBlocks(id: number, arenaBytes: number, deviceBytes: number): BlockRun {
+  const start = id * arenaBytes;
+  return { first: start / BLOCK_BYTES, count: Math.max(0, Math.min(arenaBytes, deviceBytes - start)) / BLOCK_BYTES };
+}
+
+/** Whether the run that wrote an arena's key is a member still. If not, the arena is in quarantine. */
+export function hasLiveOwner(cache: Cache, { key, revision }: KeyValue): boolean {
+  const node = keys.partsOf(key)[0]!;
+  return revision > (cache.table(keys.MEMBERS).get(keys.membership(node))?.revision ?? Infinity);
+}
+
+/** The free space that nobody may use until a fence is confirmed, or its node returns. */
+export function quarantinedBytes(cache: Cache, referenced: BlockBitmap): number {
+  const { arenaBytes, deviceBytes } = cache.format;
+  let freeBlocks = 0;
+  for (const owner of cache.table(keys.ARENAS).all()) {
+    if (hasLiveOwner(cache, owner)) continue;
+    const blocks = arenaBlocks(idOf(owner), arenaBytes, deviceBytes);
+    if (blocks.count > 0) freeBlocks += blocks.count - referenced.countIn(blocks);
+  }
+  return freeBlocks * BLOCK_BYTES;
+}
 
 /** Frees an arena, unless it has changed hands since `owner` was read. */
 export function planFreeArena(owner: KeyValue): Plan {
@@ -26,16 +52,16 @@ export function planFreeArena(owner: KeyValue): Plan {
  * changes hands only when its owner gave it up, or is proved cut off from the device.
  */
 export class Arenas {
+  /** How much of the filesystem this run's device has. It lags behind a grow until the host sees the new size. */
+  reachableBytes = 0;
+
   constructor(
     private readonly store: Store,
     private readonly session: Session,
   ) {}
 
-  /** The last arena is short if the device ends inside it. */
   blocksOf(id: number): BlockRun {
-    const { arenaBytes, deviceBytes } = this.store.format;
-    const start = id * arenaBytes;
-    return { first: start / BLOCK_BYTES, count: Math.max(0, Math.min(arenaBytes, deviceBytes - start)) / BLOCK_BYTES };
+    return arenaBlocks(id, this.store.format.arenaBytes, this.reachableBytes);
   }
 
   unowned(): number[] {
@@ -49,11 +75,7 @@ export class Arenas {
   /** The arenas of the runs that are members now. */
   ofMembers(): number[] {
     const { cache } = this.store;
-    const isLive = ({ key, revision }: KeyValue): boolean => {
-      const node = keys.partsOf(key)[0]!;
-      return revision > (cache.table(keys.MEMBERS).get(keys.membership(node))?.revision ?? Infinity);
-    };
-    return cache.table(keys.ARENAS).all().filter(isLive).map(idOf);
+    return cache.table(keys.ARENAS).all().filter((owner) => hasLiveOwner(cache, owner)).map(idOf);
   }
 
   /** Claims a free arena that `suits`, or else one that was never used. Undefined if there is neither. */

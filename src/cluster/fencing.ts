@@ -1,4 +1,4 @@
-import type { KeyValue } from '../etcd/etcd.js';
+import type { KeyValue, Write } from '../etcd/etcd.js';
 import { absent, put, remove, unchanged } from '../etcd/requests.js';
 import * as keys from '../meta/keys.js';
 import { encodeJson, encodeUint64 } from '../meta/records.js';
@@ -7,6 +7,7 @@ import { Doorbell } from '../runtime/doorbell.js';
 import { messageOf } from '../runtime/refusal.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
+import type { Writer } from '../storage/extent-map.js';
 import { planFreeArena } from './arenas.js';
 import type { Session } from './join.js';
 import { arenasOf, knownRuns, type KnownRun } from './runs.js';
@@ -22,6 +23,14 @@ export interface Fencer {
 
 /** Leaves a dead run's arenas in quarantine: readable, and never allocated from. */
 export const NO_FENCE: Fencer = { cutOff: () => Promise.resolve(false) };
+
+/** Shuts a run out of etcd. The plan must compare its generation. */
+export function raiseGeneration({ node, generation }: Writer): Write[] {
+  const raised = encodeUint64(generation + 1);
+  return [put(keys.generation(node), raised), put(keys.fenceDone(node), raised), remove(keys.fencePending(node))];
+}
+
+export const markCutOff = ({ stored, record }: KnownRun): Write => put(stored.key, encodeJson({ ...record, cutOff: true }));
 
 /**
  * Fences runs that lost their membership without leaving: cut off, confirm, raise the generation, free the arenas.
@@ -100,18 +109,15 @@ export class Fencing {
       await store.attempt({ checks: [ownClaim], writes: [remove(claimKey)] });
       return sleep(runtime, RETRY_AFTER_MS);
     }
-    const raised = encodeUint64(run.generation + 1);
-    const writes = [
-      put(generation.key, raised),
-      put(keys.fenceDone(node), raised),
-      remove(keys.fencePending(node)),
-      remove(claimKey),
-    ];
-    if (confirmed) writes.push(put(run.stored.key, encodeJson({ ...run.record, cutOff: true })));
+    const writes = [...raiseGeneration(run), remove(claimKey)];
+    if (confirmed) writes.push(markCutOff(run));
     const { applied } = await store.attempt({ checks: [ownClaim, sameRun], writes });
     if (applied) {
       log.warn(confirmed ? 'fenced a node; freeing its arenas' : 'fenced a node; its arenas are quarantined');
       runtime.meter.count('fenced');
+    } else {
+      // An operator has confirmed the fence meanwhile. The claim would keep the node from joining.
+      await store.attempt({ checks: [ownClaim], writes: [remove(claimKey)] });
     }
     this.bell.ring();
   }

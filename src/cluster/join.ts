@@ -1,4 +1,5 @@
-import { ABSENT, isFault, type Etcd, type KeyValue, type LeaseId, type Revision } from '../etcd/etcd.js';
+import { ABSENT, isFault, type Etcd, type KeyValue, type Revision } from '../etcd/etcd.js';
+import { takeLease, type Lease } from '../etcd/lease.js';
 import { patiently } from '../etcd/patience.js';
 import { absent, get, getUnder, put, remove, txn, unchanged } from '../etcd/requests.js';
 import { Committer } from '../meta/committer.js';
@@ -25,14 +26,11 @@ export interface Applicant {
   readonly leaseTtlMs: number;
   readonly host: Host;
   readonly nbd: RunRecord['nbd'];
+  readonly etcdQuotaBytes?: number;
 }
 
 /** A run's place in the cluster. */
-export interface Session extends Writer {
-  readonly lease: LeaseId;
-  readonly leaseTtlMs: number;
-  /** When the lease was asked for, on the monotonic clock. */
-  readonly leaseSentMs: number;
+export interface Session extends Writer, Lease {
   readonly timeSlot: number;
   readonly joined: Revision;
 }
@@ -72,11 +70,16 @@ async function readStanding(runtime: Runtime, etcd: Etcd, node: string): Promise
   ];
   const { results } = await patiently(runtime, () => etcd.txn(txn([], reads)));
   const [generation, member, claim, runs, slots] = results.map(({ found }) => found);
-  let timeSlot = 0;
-  while (slots!.some(({ key }) => key === keys.slot(timeSlot))) timeSlot++;
-  if (timeSlot === TIME_SLOTS) throw new Refusal(`the cluster already has ${TIME_SLOTS} nodes`);
+  const timeSlot = freeTimeSlot(slots!);
   const latestRun = runs!.map(decodeRun).find((run) => run.generation === generationIn(generation![0]));
   return { generation: generation![0], member: member![0], latestRun, beingFenced: claim!.length > 0, timeSlot };
+}
+
+export function freeTimeSlot(taken: readonly KeyValue[]): number {
+  let timeSlot = 0;
+  while (taken.some(({ key }) => key === keys.slot(timeSlot))) timeSlot++;
+  if (timeSlot === TIME_SLOTS) throw new Refusal(`the cluster already has ${TIME_SLOTS} nodes`);
+  return timeSlot;
 }
 
 /** Whether the run that holds this node's membership is gone. Gives up once it has clearly outlived its lease. */
@@ -101,14 +104,10 @@ async function register(
   applicant: Applicant,
   standing: Standing,
 ): Promise<Session | undefined> {
-  const { node, clusterName, address, leaseTtlMs, host, nbd } = applicant;
+  const { node, clusterName, address, leaseTtlMs, host, nbd, etcdQuotaBytes } = applicant;
   const { timeSlot } = standing;
   const generation = generationIn(standing.generation) + 1;
-  let leaseSentMs = 0;
-  const lease = await patiently(runtime, () => {
-    leaseSentMs = runtime.clock.monotonicMs();
-    return etcd.grantLease(leaseTtlMs / 1000);
-  });
+  const { lease, leaseSentMs } = await patiently(runtime, () => takeLease(runtime, etcd, leaseTtlMs));
   const JoinedAt = new Date(runtime.clock.wallMs()).toISOString();
   const record: MembershipRecord = { NodeID: node, ClusterName: clusterName, JoinedAt, Address: address };
   const request = txn(
@@ -121,7 +120,7 @@ async function register(
     [
       put(keys.generation(node), encodeUint64(generation)),
       put(keys.membership(node), encodeJson(record), lease),
-      put(keys.run(node, generation), encodeJson({ process: host.process, leaseTtlMs, nbd } satisfies RunRecord)),
+      put(keys.run(node, generation), encodeJson({ process: host.process, leaseTtlMs, nbd, etcdQuotaBytes } satisfies RunRecord)),
       put(keys.slot(timeSlot), Buffer.from(node), lease),
       ...[keys.departed(node), keys.fencePending(node), keys.fenceDone(node)].map(remove),
       ...Committer.opening({ node, generation }),

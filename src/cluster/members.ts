@@ -1,6 +1,7 @@
 import type { Etcd } from '../etcd/etcd.js';
 import { getUnder, txn } from '../etcd/requests.js';
 import * as keys from '../meta/keys.js';
+import { decoded } from '../meta/records.js';
 import { generationIn } from './runs.js';
 
 /** The value of `membership:<node>`. */
@@ -20,11 +21,18 @@ export interface Member {
   readonly joinedAt: string;
 }
 
+export function decodeMembership(value: Buffer): MembershipRecord {
+  const record = JSON.parse(value.toString()) as MembershipRecord;
+  if (![record.NodeID, record.Address, record.JoinedAt].every((field) => typeof field === 'string'))
+    throw new Error('a field is missing');
+  return record;
+}
+
 export async function listMembers(etcd: Etcd): Promise<Member[]> {
   const [members, generations] = (await etcd.txn(txn([], [getUnder(keys.MEMBERS), getUnder(keys.GENERATIONS)])))
     .results;
-  return members!.found.map(({ value }) => {
-    const { NodeID: node, Address: address, JoinedAt: joinedAt } = JSON.parse(value.toString()) as MembershipRecord;
+  return members!.found.map(({ key, value }) => {
+    const { NodeID: node, Address: address, JoinedAt: joinedAt } = decoded(key, value, decodeMembership);
     return {
       node,
       generation: generationIn(generations!.found.find(({ key }) => key === keys.generation(node))),

@@ -12,6 +12,8 @@ export interface RunRecord {
   readonly leaseTtlMs: number;
   /** Set if its writes go to an NBD server, where they may outlive it. `gateway` names that if it is ours. */
   readonly nbd?: { readonly gateway?: string };
+  /** What the node was told of etcd, which does not tell its own quota. */
+  readonly etcdQuotaBytes?: number;
   /** Set once a fence has confirmed that the run can no longer reach the device. */
   readonly cutOff?: true;
 }
@@ -39,6 +41,17 @@ function decodeRecord(value: Buffer): RunRecord | undefined {
 
 export function knownRuns(cache: Cache): KnownRun[] {
   return cache.table(keys.RUNS).all().map(decodeRun);
+}
+
+/** The least quota that a running node takes etcd to have. */
+export function etcdQuotaBytes(cache: Cache): number | undefined {
+  const quotas = knownRuns(cache).flatMap((run) => (isLive(cache, run) ? (run.record?.etcdQuotaBytes ?? []) : []));
+  return quotas.length > 0 ? Math.min(...quotas) : undefined;
+}
+
+/** A run's record is made in the transaction that makes it a member. */
+function isLive(cache: Cache, { node, stored }: KnownRun): boolean {
+  return cache.table(keys.MEMBERS).get(keys.membership(node))?.revision === stored.created;
 }
 
 export function generationIn(stored: KeyValue | undefined): number {

@@ -10,7 +10,8 @@ import type { Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
 import { Allocator } from './allocator.js';
-import { Arenas } from './arenas.js';
+import { Arenas, quarantinedBytes } from './arenas.js';
+import type { DeviceSize } from './growth.js';
 import type { Session } from './join.js';
 import type { Route } from './route.js';
 
@@ -25,6 +26,7 @@ export class Space {
   private readonly arenas: Arenas;
   private readonly owned = new Set<number>();
   private readonly shortages = new RangeLock();
+  private size: DeviceSize | undefined;
   private tending: Promise<void> = Promise.resolve();
   private leaving = false;
   private settlesMs = 0;
@@ -55,15 +57,19 @@ export class Space {
     this.allocator.rewind();
   }
 
-  /** Across the whole cluster, but for what peers have yet to publish. */
+  /** Across the whole cluster, but for what peers have yet to publish. What is in quarantine is not free. */
   async freeBytes(): Promise<number> {
     await this.catchUp();
     const usedBlocks = this.usage.referenced.count + this.allocator.heldBlocks;
-    return Math.max(0, this.store.format.deviceBytes - usedBlocks * BLOCK_BYTES);
+    const unusableBytes = quarantinedBytes(this.store.cache, this.usage.referenced);
+    return Math.max(0, this.store.format.deviceBytes - usedBlocks * BLOCK_BYTES - unusableBytes);
   }
 
-  async takeBack(route: Route): Promise<void> {
-    for (const arena of await this.arenas.takeBack(route)) await this.open(arena);
+  /** Nothing can be allocated before this. */
+  async start(route: Route, size: DeviceSize): Promise<void> {
+    this.size = size;
+    await this.followSize();
+    await this.takeBack(route);
   }
 
   /** Answers peers that are short of space, and picks up after earlier runs that end late, until the run ends. */
@@ -72,6 +78,7 @@ export class Space {
     this.store.cache.table(keys.ARENA_WANTS).follow(bell.ring);
     for (;;) {
       await bell.wait(this.peerComesFirst() ? POLL_MS : TEND_EVERY_MS);
+      await this.followSize();
       if (this.leaving) return;
       await (this.tending = this.takeBack(route).then(() => (this.peerComesFirst() ? this.giveUpOne() : undefined)));
     }
@@ -84,6 +91,18 @@ export class Space {
     await Promise.all([...this.owned].map((id) => this.giveUp(id)));
   }
 
+  private async takeBack(route: Route): Promise<void> {
+    for (const arena of await this.arenas.takeBack(route)) await this.open(arena);
+  }
+
+  private async followSize(): Promise<void> {
+    const { arenas } = this;
+    const reachableBytes = (await this.size?.reachableBytes()) ?? 0;
+    if (reachableBytes <= arenas.reachableBytes) return;
+    arenas.reachableBytes = reachableBytes;
+    for (const id of this.owned) this.allocator.widen(arenas.blocksOf(id));
+  }
+
   /** Holds no blocks while it waits, or two nodes could each keep what the other lacks. */
   private async procure(count: number): Promise<BlockRun[]> {
     const { store, arenas, allocator, session } = this;
@@ -91,6 +110,7 @@ export class Space {
     try {
       for (let reclaimed = false; ;) {
         await this.catchUp();
+        await this.followSize();
         const runs = allocator.take(count);
         if (runs) return runs;
         const claimed = this.peerComesFirst() ? undefined : await arenas.claim((id) => this.freeIn(id) > 0);

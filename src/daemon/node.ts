@@ -15,18 +15,18 @@ export class Node {
     private readonly services: readonly Service[],
   ) {}
 
-  /** Returns once `stop` has aborted and the node has left cleanly. */
+  /** Returns once `stop` has aborted, or the node was drained, and it has left cleanly. */
   async serve(stop: AbortSignal): Promise<void> {
     while (!stop.aborted) {
       const lifetime = lifetimeWithin(this.runtime);
       let run: Run | undefined;
       try {
         run = await this.start(lifetime, stop);
-        await this.serveRun(run, stop);
+        return await this.serveRun(run, stop);
       } catch (error) {
         this.runtime.signal.throwIfAborted();
         if (!(error instanceof Ended)) throw error;
-        if (run && stop.aborted) throw new Refusal(`could not publish and leave: ${error.message}`);
+        if (run && (stop.aborted || run.draining.aborted)) throw new Refusal(`could not publish and leave: ${error.message}`);
         if (stop.aborted) return;
         this.runtime.log.warn({ cause: error.message }, 'fenced itself; joining again');
         this.runtime.meter.count('selfFenced');
@@ -51,14 +51,15 @@ export class Node {
   }
 
   private async serveRun(run: Run, stop: AbortSignal): Promise<void> {
-    const { lifetime, store, leave } = run;
+    const { lifetime, store, draining, leave } = run;
     const { services, parts } = this;
     const { log } = this.runtime;
     lifetime.signal.throwIfAborted();
     for (const service of services) service.serve(run);
     log.info({ address: parts.address, generation: store.writer.generation }, SERVING);
-    await ending(stop, lifetime.signal);
+    await ending(stop, draining, lifetime.signal);
     lifetime.signal.throwIfAborted();
+    if (draining.aborted) log.info('asked to drain');
     const left = Promise.all(services.map((service) => service.drain())).then(leave);
     await Promise.race([left, ending(lifetime.signal).then(() => lifetime.signal.throwIfAborted())]);
     log.info('left the cluster');

@@ -1,4 +1,7 @@
+import { Scrubber } from '../check/scrubber.js';
+import { drainRequested } from '../cluster/drain.js';
 import { Fencing, type Fencer } from '../cluster/fencing.js';
+import { DeviceSize } from '../cluster/growth.js';
 import type { Host } from '../cluster/host.js';
 import { join, type Session } from '../cluster/join.js';
 import { Membership } from '../cluster/membership.js';
@@ -35,6 +38,8 @@ export interface Run {
   readonly session: Session;
   readonly store: Store;
   readonly fs: Filesystem;
+  /** Aborts when an operator asks the node to leave. */
+  readonly draining: AbortSignal;
   /** Publishes, gives everything up, and departs. No request may be under way. */
   readonly leave: () => Promise<void>;
 }
@@ -60,15 +65,18 @@ export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Ru
   const history = new History(lifetime, etcd, parts.etcdQuotaBytes, store.cache);
   const device = route.attach(lifetime, session);
   const fs = new Filesystem(lifetime, { session, store, usage, history, device, timeQueueMs });
-  await Promise.all([fs.space.takeBack(route), history.check()]);
+  const size = new DeviceSize(lifetime, store, device);
+  await Promise.all([fs.space.start(route, size), history.check()]);
   inBackground(history.keep());
   inBackground(fs.space.tend(route));
+  inBackground(size.tend());
   inBackground(fs.orphans.tend());
   inBackground(new Fencing(lifetime, store, session, parts.fencer).tend());
+  inBackground(new Scrubber(lifetime, etcd, store, session, parts.scrubKeysPerSecond).tend());
 
   const leave = async (): Promise<void> => {
     await fs.surrender();
     await membership.leave(store);
   };
-  return { lifetime, session, store, fs, leave };
+  return { lifetime, session, store, fs, draining: drainRequested(store.cache, session), leave };
 }

@@ -23,11 +23,25 @@ const MOST_TIMEOUT_MS = 16_000;
 /** Quick calls must not take it back down before a slow one has had its next try. */
 const RAISED_FOR_MS = 10_000;
 
+/** Time to connect as well. */
+const HEALTH_TIMEOUT_MS = 3000;
+
 const FAULTS: readonly (readonly [RegExp, EtcdFault])[] = [
   [/required revision has been compacted/, 'compacted'],
   [/requested lease not found/, 'no-lease'],
   [/too many operations|request is too large|duplicate key given|received message larger than max/, 'invalid'],
 ];
+
+export interface MemberHealth {
+  readonly endpoint: string;
+  /** Alarms, a missing leader, or why the member did not answer. */
+  readonly problems: readonly string[];
+  readonly version?: string;
+  readonly isLeader?: boolean;
+  /** Of its database file, which is what etcd holds against its quota. */
+  readonly fileBytes?: number;
+  readonly usedBytes?: number;
+}
 
 /** Real etcd. It stays with one member until that one fails a call, then moves to the next. */
 export class EtcdClient implements Etcd {
@@ -105,6 +119,21 @@ export class EtcdClient implements Etcd {
   async usedBytes(): Promise<number> {
     const status = await this.call(({ maintenance }, timeoutMs) => maintenance.status(within(timeoutMs)));
     return Number(status.dbSizeInUse);
+  }
+
+  /** Asks every member, not just the current one. */
+  health(): Promise<MemberHealth[]> {
+    const ask = async ({ endpoint, maintenance }: Member): Promise<MemberHealth> => {
+      try {
+        const { errors, version, header, leader, dbSize, dbSizeInUse } = await maintenance.status(within(HEALTH_TIMEOUT_MS));
+        const problems = errors.map((error) => error.trim());
+        const isLeader = leader === header.member_id;
+        return { endpoint, problems, version, isLeader, fileBytes: Number(dbSize), usedBytes: Number(dbSizeInUse) };
+      } catch (error) {
+        return { endpoint, problems: [messageOf(error)] };
+      }
+    };
+    return Promise.all(this.members.map(ask));
   }
 
   close(): void {

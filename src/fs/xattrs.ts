@@ -13,9 +13,9 @@ import { READ, requireRights, WRITE } from './permissions.js';
 export class Xattrs {
   constructor(
     private readonly store: Store,
-    private readonly history: History,
-    private readonly files: LockedFiles,
-    private readonly attributes: Attributes,
+    private readonly history: Pick<History, 'requireRoom'>,
+    private readonly files: Pick<LockedFiles, 'release'>,
+    private readonly attributes: Pick<Attributes, 'recall'>,
   ) {}
 
   get(caller: Caller, ino: Ino, name: Name): Promise<Buffer> {

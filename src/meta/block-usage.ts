@@ -1,40 +1,41 @@
-import { isFault, type Etcd, type KeyValue, type LeaseId, type Revision, type WatchEvent } from '../etcd/etcd.js';
+import type { Etcd, KeyValue, LeaseId, Revision, WatchEvent } from '../etcd/etcd.js';
 import { Feed } from '../etcd/feed.js';
 import { patiently, scan } from '../etcd/patience.js';
-import { put, txn } from '../etcd/requests.js';
+import { get } from '../etcd/requests.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
 import { BlockBitmap } from '../storage/block-bitmap.js';
 import { blocksOf, type BlockRun } from '../storage/blocks.js';
 import { LABEL_BLOCKS } from '../storage/label.js';
-import type { Format } from './format.js';
+import { grown, type Format } from './format.js';
 import { FsError } from './fs-error.js';
-import * as keys from './keys.js';
-import { EXTENTS, HEAD } from './keys.js';
-import { decodeExtent, EMPTY } from './records.js';
+import { holdHistory } from './history.js';
+import { EXTENTS, FORMAT, HEAD } from './keys.js';
+import { decodeExtent } from './records.js';
 
 const LONGEST_SCAN_SECONDS = 120;
 const WATCH_STARTS_WITHIN_MS = 1000;
 
 /**
  * Which blocks of the device some extent names. It has a watch of its own, because only an extent's previous value
- * says what its change has freed. The range runs on to `head`, so that every commit moves it.
+ * says what its change has freed. The range runs on past `format` to `head`, so that every commit moves it.
  */
 export class BlockUsage {
   private readonly feed: Feed;
+  private hasDamage = false;
   referenced = new BlockBitmap();
 
   constructor(
     private readonly runtime: Runtime,
     private readonly etcd: Etcd,
-    private readonly format: Format,
+    private format: Format,
     private readonly node: string,
   ) {
     this.feed = new Feed(runtime, etcd, {
       range: { key: EXTENTS, end: `${HEAD}\0` },
       withPrevious: true,
       reload: () => this.reload(),
-      apply: (events) => this.apply(events.filter(({ key }) => key.startsWith(EXTENTS))),
+      apply: (events) => this.followSize(events) && this.apply(events.filter(({ key }) => key.startsWith(EXTENTS))),
     });
   }
 
@@ -48,7 +49,10 @@ export class BlockUsage {
   }
 
   private async reload(): Promise<Revision> {
-    const { lease, revision } = await patiently(this.runtime, () => this.holdHistory());
+    const { lease, revision } = await patiently(this.runtime, () => holdHistory(this.etcd, this.node, LONGEST_SCAN_SECONDS));
+    const { found } = await patiently(this.runtime, () => this.etcd.get({ ...get(FORMAT), revision }));
+    this.format = grown(this.format, found[0]);
+    this.hasDamage = false;
     const referenced = new BlockBitmap();
     referenced.add({ first: 0, count: LABEL_BLOCKS });
     for await (const page of scan(this.runtime, this.etcd, EXTENTS, revision)) {
@@ -59,20 +63,16 @@ export class BlockUsage {
     return revision;
   }
 
-  /** Nodes compact no further than this key. A scan may take longer than they keep history when etcd is filling. */
-  private async holdHistory(): Promise<{ lease: LeaseId; revision: Revision }> {
-    const lease = await this.etcd.grantLease(LONGEST_SCAN_SECONDS);
-    try {
-      return { lease, revision: (await this.etcd.txn(txn([], [put(keys.scan(this.node), EMPTY, lease)]))).revision };
-    } catch (error) {
-      if (isFault(error, 'no-lease')) return this.holdHistory();
-      throw error;
-    }
-  }
-
   private async releaseHistory(lease: LeaseId): Promise<void> {
     await sleep(this.runtime, WATCH_STARTS_WITHIN_MS);
     await patiently(this.runtime, () => this.etcd.revokeLease(lease));
+  }
+
+  /** False if an extent that was left out for lying past the end of the device may lie on it now. */
+  private followSize(events: readonly WatchEvent[]): boolean {
+    const before = this.format;
+    this.format = grown(before, events.find(({ key }) => key === FORMAT)?.current);
+    return this.format === before || !this.hasDamage;
   }
 
   private apply(events: readonly WatchEvent[]): boolean {
@@ -88,6 +88,7 @@ export class BlockUsage {
     } catch (error) {
       if (!(error instanceof FsError)) throw error;
       this.runtime.log.error(error.message);
+      this.hasDamage = true;
       return { first: 0, count: 0 };
     }
   }

@@ -1,4 +1,4 @@
-import type { Etcd } from '../etcd/etcd.js';
+import type { Etcd, KeyValue } from '../etcd/etcd.js';
 import { get } from '../etcd/requests.js';
 import { Refusal } from '../runtime/refusal.js';
 import { BLOCK_BYTES } from '../storage/blocks.js';
@@ -7,12 +7,12 @@ import * as keys from './keys.js';
 export const FORMAT_VERSION = 1;
 export const SECRET_BYTES = 32;
 
-/** What `init` fixed for the life of a filesystem. */
+/** What `init` fixed for the life of a filesystem, but for its size. */
 export interface Format {
   readonly version: number;
   readonly uuid: string;
   readonly arenaBytes: number;
-  /** How much of the device the filesystem uses. */
+  /** How much of the device the filesystem uses. It only ever grows. */
   readonly deviceBytes: number;
   /** In hex. It keys file handles and listing cookies. */
   readonly secret: string;
@@ -23,7 +23,18 @@ export async function readFormat(etcd: Etcd): Promise<Format | undefined> {
   return stored && decodeFormat(stored.value);
 }
 
-function decodeFormat(value: Buffer): Format {
+/** `format` at the size in a later value of its key. Running nodes outlive damage to that key. */
+export function grown(format: Format, stored: KeyValue | undefined): Format {
+  try {
+    const { deviceBytes } = stored ? decodeFormat(stored.value) : format;
+    return deviceBytes > format.deviceBytes ? { ...format, deviceBytes } : format;
+  } catch (error) {
+    if (error instanceof Refusal) return format;
+    throw error;
+  }
+}
+
+export function decodeFormat(value: Buffer): Format {
   const damaged = new Refusal(`etcd's "${keys.FORMAT}" key is damaged, or belongs to another program`);
   let fields: Partial<Record<keyof Format, unknown>>;
   try {

@@ -1,9 +1,11 @@
-import { ABSENT, EtcdError, type Etcd, type Revision } from '../etcd/etcd.js';
+import { ABSENT, EtcdError, isFault, type Etcd, type LeaseId, type Revision } from '../etcd/etcd.js';
+import { put, txn } from '../etcd/requests.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { repeat } from '../runtime/waiting.js';
 import type { Cache } from './cache/cache.js';
 import { FsError } from './fs-error.js';
-import { SCANS } from './keys.js';
+import { scan, SCANS } from './keys.js';
+import { EMPTY } from './records.js';
 
 const CHECK_INTERVAL_MS = 1000;
 /** How much history is kept, and how often the rest is dropped. */
@@ -12,6 +14,19 @@ const PRESSED = { keptMs: 5000, everyMs: 2000 };
 /** Shares of etcd's quota. The last fifth is for removals, which need puts too, and for the lag of these checks. */
 const PRESSED_SHARE = 0.5;
 const FULL_SHARE = 0.8;
+
+export const isNearlyFull = (usedBytes: number, quotaBytes: number): boolean => usedBytes >= quotaBytes * FULL_SHARE;
+
+/** Keeps nodes from compacting past `revision` while the lease lasts. A scan may outlast what a filling etcd keeps. */
+export async function holdHistory(etcd: Etcd, reader: string, ttlSeconds: number): Promise<{ lease: LeaseId; revision: Revision }> {
+  const lease = await etcd.grantLease(ttlSeconds);
+  try {
+    return { lease, revision: (await etcd.txn(txn([], [put(scan(reader), EMPTY, lease)]))).revision };
+  } catch (error) {
+    if (isFault(error, 'no-lease')) return holdHistory(etcd, reader, ttlSeconds);
+    throw error;
+  }
+}
 
 /** Keeps etcd below its quota, at which it would refuse even an unlink. It keeps all history until told otherwise. */
 export class History {
@@ -41,7 +56,7 @@ export class History {
     this.samples.push({ atMs: clock.monotonicMs(), revision: this.cache.revision });
     try {
       const usedBytes = await this.etcd.usedBytes();
-      const full = usedBytes >= this.quotaBytes * FULL_SHARE;
+      const full = isNearlyFull(usedBytes, this.quotaBytes);
       if (full && !this.full)
         log.error({ usedBytes, quotaBytes: this.quotaBytes }, 'etcd is nearly full; refusing new names and data');
       this.full = full;
@@ -57,7 +72,7 @@ export class History {
     if (nowMs - this.compacted.atMs < everyMs) return;
     const old = this.samples.splice(0, this.samples.findLastIndex(({ atMs }) => nowMs - atMs >= keptMs) + 1).at(-1);
     const scans = this.cache.table(SCANS).all();
-    const revision = Math.min(old?.revision ?? ABSENT, ...scans.map((scan) => scan.revision)) as Revision;
+    const revision = Math.min(old?.revision ?? ABSENT, ...scans.map((held) => held.revision)) as Revision;
     if (revision <= this.compacted.revision) return;
     this.compacted = { atMs: nowMs, revision };
     await this.etcd.compact(revision);

@@ -14,6 +14,13 @@ export const ARENA_COUNTER = 'arena_alloc_log';
 export const DIRECTORY_MOVES = 'dir_moves';
 export const INIT_CLAIM = 'init_claim';
 
+export const INODES = 'inode:';
+export const SYMLINKS = 'symlink:';
+export const PARENTS = 'parent:';
+export const DIRTIMES = 'dirtime:';
+export const VERIFIERS = 'verifier:';
+export const DIRENTS = 'dirent:';
+export const XATTRS = 'xattr:';
 export const inode = (ino: Ino): Key => `inode:${ino}`;
 export const symlink = (ino: Ino): Key => `symlink:${ino}`;
 export const parent = (directory: Ino): Key => `parent:${directory}`;
@@ -24,6 +31,7 @@ export const dirent = (directory: Ino, name: Name): Key => `dirent:${directory}/
 export const xattrs = (ino: Ino): Key => `xattr:${ino}/`;
 export const xattr = (ino: Ino, name: Name): Key => `xattr:${ino}/${name}`;
 
+export const QUOTAS = 'quota:';
 export const quota = (directory: Ino): Key => `quota:${directory}`;
 
 export const EXTENTS = 'extent:';
@@ -64,19 +72,39 @@ export const run = (node: string, generation: number): Key => `run:${node}/${gen
 export const SLOTS = 'slot:';
 export const slot = (index: number): Key => `slot:${index}`;
 
+export const PENDING_FENCES = 'fence_pending:';
 export const fencePending = (node: string): Key => `fence_pending:${node}`;
 export const FENCE_CLAIMS = 'fence_claim:';
 export const fenceClaim = (node: string): Key => `fence_claim:${node}`;
 export const fenceDone = (node: string): Key => `fence_done:${node}`;
 
 export const COMMITS = 'commit:';
+export const commitsOf = (node: string): Key => `commit:${node}/`;
 export const commitMarker = (node: string, lane: number): Key => `commit:${node}/${lane}`;
 export const commitRefusals = (node: string, lane: number): Key => `commit:${node}/${lane}/`;
 
 export const SCANS = 'scan:';
 export const scan = (node: string): Key => `scan:${node}`;
 
+export const REQUESTS = 'request:';
+export const SCRUB_REQUEST = 'request:scrub';
+export const drainRequest = (node: string): Key => `request:drain/${node}`;
+export const MEASURE_REQUESTS = 'request:measure/';
+export const measureRequest = (asker: string): Key => `request:measure/${asker}`;
+export const measurements = (asker: string): Key => `measured:${asker}/`;
+export const measurement = (asker: string, node: string): Key => `measured:${asker}/${node}`;
+
+export const SCRUB = 'scrub:';
+export const SCRUB_CLAIM = 'scrub:claim';
+export const LAST_SCRUB = 'scrub:last';
+
 export const done = (request: string): Key => `done:${request}`;
+
+/** The inode number that is written exactly so, if any. */
+export function parseIno(text: string | undefined): Ino | undefined {
+  const ino = Number(text);
+  return Number.isSafeInteger(ino) && ino > 0 && `${ino}` === text ? (ino as Ino) : undefined;
+}
 
 /** `inode:` of `inode:7`. Empty for a key with no colon. */
 export const familyOf = (key: Key): Key => key.slice(0, key.indexOf(':') + 1);

@@ -90,8 +90,17 @@ export function encodeExtent({ offset, diskOffset, length, generation, sequence,
 export const chunkOf = (key: Key): number => Number(key.slice(key.indexOf('/') + 1));
 
 /** `deviceBytes` bounds where the extent may lie. */
-export function decodeExtent({ key, value, revision }: KeyValue, deviceBytes: number): StoredExtent {
-  return decoded(key, value, () => {
+export function decodeExtent(stored: KeyValue, deviceBytes: number): StoredExtent {
+  return decoded(stored.key, stored.value, () => {
+    const extent = parseExtent(stored);
+    if (extent.diskOffset < BLOCK_BYTES || extent.diskOffset + extent.length > deviceBytes)
+      throw new Error('not on the device');
+    return extent;
+  });
+}
+
+/** An extent, wherever it claims to lie. */
+export function parseExtent({ key, value, revision }: KeyValue): StoredExtent {
     const fields = EXTENT.exec(value.toString());
     if (!fields) throw new Error('not five numbers and a node');
     const numbers = fields.slice(1, 6).map(Number) as [number, number, number, number, number];
@@ -99,8 +108,6 @@ export function decodeExtent({ key, value, revision }: KeyValue, deviceBytes: nu
     const chunk = chunkOf(key);
     if (![chunk, offset + length, generation, sequence].every(Number.isSafeInteger))
       throw new Error('a number is too large');
-    if (length === 0 || diskOffset < BLOCK_BYTES || diskOffset + length > deviceBytes)
-      throw new Error('not on the device');
+    if (length === 0) throw new Error('it has no length');
     return { offset, diskOffset, length, generation, sequence, node: fields[6]!, chunk, stamp: revision };
-  });
 }

@@ -43,7 +43,7 @@ export class Store {
   constructor(
     private readonly run: Lifetime,
     private readonly etcd: Etcd,
-    readonly format: Format,
+    format: Format,
     readonly writer: Writer,
     readonly timestamps: Timestamps,
     limits: CacheLimits,
@@ -51,6 +51,11 @@ export class Store {
     this.cache = new Cache(run, etcd, format, limits);
     this.committer = new Committer(run, etcd, writer, timestamps);
     this.done = new DoneRecords(run, etcd);
+  }
+
+  /** As of the cache's revision. */
+  get format(): Format {
+    return this.cache.format;
   }
 
   /** Sends a plan once. Afterwards the cache shows it, or whatever made its checks fail. */

@@ -13,7 +13,7 @@ import { EVERY_KEY, get, getUnder } from '../../etcd/requests.js';
 import { Rounds } from '../../runtime/rounds.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { backOff } from '../../runtime/waiting.js';
-import type { Format } from '../format.js';
+import { grown, type Format } from '../format.js';
 import { decodeInode } from '../inode.js';
 import * as keys from '../keys.js';
 import type { Ino } from '../keys.js';
@@ -35,7 +35,7 @@ export interface CacheLimits {
 export const CACHE_LIMITS: CacheLimits = { keys: 300_000, indexed: 1_000_000, indexedNames: 250_000 };
 
 /** What was just written is about to be read. */
-const ADOPTED_FAMILIES: ReadonlySet<Key> = new Set(['inode:', 'dirtime:', 'parent:']);
+const ADOPTED_FAMILIES: ReadonlySet<Key> = new Set([keys.INODES, keys.DIRTIMES, keys.PARENTS]);
 const TABLE_FAMILIES = [
   keys.MEMBERS,
   keys.RUNS,
@@ -51,6 +51,8 @@ const TABLE_FAMILIES = [
   keys.ORPHANS,
   keys.HOLDS,
   keys.FILE_LOCKS,
+  keys.REQUESTS,
+  keys.SCRUB,
 ] as const;
 
 /**
@@ -91,6 +93,10 @@ export class Cache {
 
   get revision(): Revision {
     return this.shown;
+  }
+
+  get format(): Format {
+    return this.sources.format;
   }
 
   /** How much it holds, in the units of its limits. */
@@ -172,7 +178,7 @@ export class Cache {
   }
 
   private async reload(): Promise<Revision> {
-    const { revision } = await patiently(this.runtime, () => this.etcd.get(get(keys.HEAD)));
+    const { revision, found } = await patiently(this.runtime, () => this.etcd.get(get(keys.FORMAT)));
     const copies = await Promise.all(
       [...this.tables].map(async ([family, table]) => {
         const kvs: KeyValue[] = [];
@@ -182,6 +188,7 @@ export class Cache {
     );
     this.sources.keys.clear();
     this.sources.ranges.clear();
+    this.sources.format = grown(this.format, found[0]);
     this.shown = revision;
     for (const { table, kvs } of copies) table.replace(kvs);
     return revision;
@@ -192,8 +199,9 @@ export class Cache {
     this.shown = revision;
     const families = events.map(({ key }) => keys.familyOf(key));
     events.forEach((event, index) => {
+      if (event.key === keys.FORMAT) this.sources.format = grown(this.format, event.current);
       single.apply(event, ADOPTED_FAMILIES.has(families[index]!));
-      if (families[index] === 'parent:' && event.current?.version === 1) this.seedIfNew(event.key, events);
+      if (families[index] === keys.PARENTS && event.current?.version === 1) this.seedIfNew(event.key, events);
     });
     ranges.apply(events);
     events.forEach(({ key, current }, index) => this.tables.get(families[index]!)?.apply(key, current));

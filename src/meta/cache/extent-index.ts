@@ -1,5 +1,6 @@
 import type { Key } from '../../etcd/etcd.js';
 import { ExtentMap, type StoredExtent } from '../../storage/extent-map.js';
+import type { Format } from '../format.js';
 import { chunkOf, decodeExtent } from '../records.js';
 import type { Change, Index } from './range-cache.js';
 
@@ -8,7 +9,7 @@ export class ExtentIndex implements Index {
   private readonly extents = new ExtentMap();
   private damage: Map<Key, unknown> | undefined;
 
-  constructor(private readonly deviceBytes: number) {}
+  constructor(private readonly filesystem: { readonly format: Format }) {}
 
   get size(): number {
     return this.extents.size;
@@ -26,7 +27,7 @@ export class ExtentIndex implements Index {
     for (const [index, { key, current }] of changes.entries()) {
       this.damage?.delete(key);
       try {
-        if (current) this.extents.add(succeeding(earlier[index], decodeExtent(current, this.deviceBytes)));
+        if (current) this.extents.add(succeeding(earlier[index], decodeExtent(current, this.filesystem.format.deviceBytes)));
       } catch (error) {
         (this.damage ??= new Map()).set(key, error);
       }

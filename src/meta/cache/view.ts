@@ -20,7 +20,7 @@ export interface Sources {
   readonly keys: KeyCache;
   readonly ranges: RangeCache;
   readonly isHeld: (ino: Ino) => boolean;
-  readonly format: Format;
+  format: Format;
   /** The most entries of one directory that are indexed at once. */
   readonly indexedNames: number;
 }
@@ -128,10 +128,10 @@ export class View {
   }
 
   extents({ ino, size }: Inode): ExtentMap {
-    const { ranges, format } = this.sources;
+    const { ranges } = this.sources;
     const index = ranges.peek(keys.extents(ino)) as ExtentIndex | undefined;
     if (index) return index.map;
-    const empty = new ExtentIndex(format.deviceBytes);
+    const empty = new ExtentIndex(this.sources);
     // No extent lies past the end of its file.
     if (size === 0) return ranges.seed(keys.extents(ino), empty).map;
     throw ranges.miss(keys.extents(ino), empty);

@@ -15,15 +15,16 @@ export interface Quota {
 const isSound = ({ bytes, inodes }: Quota): boolean =>
   [bytes, inodes].every((limit) => Number.isSafeInteger(limit) && limit >= 0);
 
+export function decodeQuota(value: Buffer): Quota {
+  const { bytes, inodes } = JSON.parse(value.toString()) as Quota;
+  if (!isSound({ bytes, inodes })) throw new Error('its limits are not whole numbers');
+  return { bytes, inodes };
+}
+
 export function quotaOf(view: View, directory: Ino): Quota | undefined {
   const key = keys.quota(directory);
   const stored = view.bytes(key);
-  if (!stored) return undefined;
-  return decoded(key, stored.value, (value) => {
-    const { bytes, inodes } = JSON.parse(value.toString()) as Quota;
-    if (!isSound({ bytes, inodes })) throw new Error('its limits are not whole numbers');
-    return { bytes, inodes };
-  });
+  return stored && decoded(key, stored.value, decodeQuota);
 }
 
 /** Makes a directory a quota root, or with no `quota` an ordinary directory again. */

@@ -8,7 +8,7 @@ import type { Timestamps } from '../timestamp.js';
 import { planLinks } from './inode-change.js';
 
 const MAX_NAME_BYTES = 255;
-const MAX_VALUE_BYTES = 65_536;
+export const MAX_VALUE_BYTES = 65_536;
 
 /** Setting this is a command, and stores nothing. */
 export const PUBLISH_XATTR = 'user.etcfs.publish' as Name;

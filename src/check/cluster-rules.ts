@@ -1,0 +1,64 @@
+import { decodeMembership } from '../cluster/members.js';
+import { decodeRun } from '../cluster/runs.js';
+import type { Key, KeyValue, Revision } from '../etcd/etcd.js';
+import { get, getUnder } from '../etcd/requests.js';
+import { grown, type Format } from '../meta/format.js';
+import type { KeyReader } from '../meta/key-reader.js';
+import * as keys from '../meta/keys.js';
+import { decodeUint64 } from '../meta/records.js';
+import { printable } from '../runtime/refusal.js';
+import { damaged, decodeOrReport, MALFORMED_KEY, type Report } from './finding.js';
+
+/** What the cluster's own keys allow the files. A limit whose key is damaged is infinite. */
+export interface Bounds {
+  readonly revision: Revision;
+  readonly format: Format;
+  readonly nextIno: number;
+  readonly nextArena: number;
+  readonly generations: ReadonlyMap<string, number>;
+}
+
+const ARENA_KEY = /^(?:arena:[^/]+\/|free_arena:)(0|[1-9]\d{0,14})$/;
+
+/** Reads the cluster's keys at one revision, which becomes that of the pass. */
+export async function checkCluster(reader: KeyReader, known: Format, report: Report): Promise<Bounds> {
+  const { revision, found } = await reader.read([
+    ...[keys.FORMAT, keys.INODE_COUNTER, keys.ARENA_COUNTER].map(get),
+    ...[keys.GENERATIONS, keys.ARENAS, keys.FREE_ARENAS, keys.MEMBERS, keys.RUNS].map(getUnder),
+  ]);
+  const [formats, inodeCounters, arenaCounters, generations, owned, free, members, runs] = found;
+  const counter = (key: Key, stored: KeyValue | undefined): number => {
+    if (!stored) report(damaged(key, 'it is missing'));
+    return (stored && decodeOrReport(report, stored, decodeUint64)) ?? Infinity;
+  };
+  const bounds = {
+    revision,
+    format: grown(known, formats![0]),
+    nextIno: counter(keys.INODE_COUNTER, inodeCounters![0]),
+    nextArena: counter(keys.ARENA_COUNTER, arenaCounters![0]),
+    generations: new Map(generations!.map((stored) => [keys.partsOf(stored.key)[0]!, counter(stored.key, stored)])),
+  };
+  for (const stored of members!) decodeOrReport(report, stored, decodeMembership);
+  for (const stored of runs!) if (!decodeRun(stored).record) report(damaged(stored.key, 'not the record of a run'));
+  checkArenas(bounds, [...owned!, ...free!], report);
+  return bounds;
+}
+
+/** Each arena that has been handed out is owned once, or free. */
+function checkArenas({ format, nextArena }: Bounds, claims: readonly KeyValue[], report: Report): void {
+  const onDevice = Math.ceil(format.deviceBytes / format.arenaBytes);
+  const handedOut = Math.min(nextArena, onDevice);
+  const firstClaims = new Map<number, Key>();
+  for (const { key } of claims) {
+    const id = Number(ARENA_KEY.exec(key)?.[1]);
+    const rival = firstClaims.get(id);
+    if (Number.isNaN(id)) report(damaged(key, MALFORMED_KEY));
+    else if (rival) report({ rule: 'arena-owner', key, detail: `${printable(rival)} names the same arena` });
+    else if (id >= handedOut) report({ rule: 'arena-owner', key, detail: 'that arena has never been handed out' });
+    else firstClaims.set(id, key);
+  }
+  for (let id = 0; id < handedOut && nextArena < Infinity; id++) {
+    if (!firstClaims.has(id))
+      report({ rule: 'arena-owner', key: keys.ARENA_COUNTER, detail: `arena ${id} is neither owned nor free` });
+  }
+}

@@ -1,0 +1,112 @@
+import type { KeyValue } from '../etcd/etcd.js';
+import { under } from '../etcd/requests.js';
+import { FileType } from '../meta/inode.js';
+import * as keys from '../meta/keys.js';
+import type { Ino } from '../meta/keys.js';
+import { parseExtent } from '../meta/records.js';
+import { printable } from '../runtime/refusal.js';
+import { BlockBitmap } from '../storage/block-bitmap.js';
+import { BLOCK_BYTES, blocksOf } from '../storage/blocks.js';
+import type { Extent } from '../storage/extent-map.js';
+import { endOf } from '../storage/spans.js';
+import { pagesOf, type Census, type Pass, type Tally } from './census.js';
+import type { Bounds } from './cluster-rules.js';
+import { damaged, decodeOrReport, decodeQuietly, MALFORMED_KEY } from './finding.js';
+
+const EXTENT_KEY = /^extent:(\d+)\/(?:0|[1-9]\d*)$/;
+
+/** Where extents lie: in their files, in their arenas, and apart from each other. One serves a whole pass. */
+export class ExtentRules {
+  private readonly used = new BlockBitmap();
+  private readonly shared = new BlockBitmap();
+
+  constructor(
+    private readonly pass: Pass,
+    private readonly bounds: Bounds,
+  ) {}
+
+  async check(census: Census): Promise<void> {
+    for await (const page of pagesOf(this.pass, census.range(keys.EXTENTS))) {
+      for (const stored of page) {
+        const ino = inoOf(stored);
+        if (ino) this.checkOne(stored, census.of(ino));
+        else this.pass.report(damaged(stored.key, MALFORMED_KEY));
+      }
+    }
+  }
+
+  /** After every census. The bitmap does not say who came first, so that takes a second reading. */
+  async reportSharing(): Promise<void> {
+    if (this.shared.count === 0) return;
+    for await (const page of pagesOf(this.pass, under(keys.EXTENTS))) {
+      for (const stored of page) {
+        const extent = decodeQuietly(stored, () => parseExtent(stored));
+        if (!extent || !this.isOnDevice(extent)) continue;
+        const { first, count } = blocksOf(extent);
+        const block = this.shared.nextIn(first, first + count);
+        if (block === first + count) continue;
+        const detail = `another extent also has byte ${block * BLOCK_BYTES} of the device`;
+        this.pass.report({ rule: 'shared-blocks', key: stored.key, ino: inoOf(stored), detail });
+      }
+    }
+  }
+
+  private checkOne(stored: KeyValue, tally: Tally): void {
+    const { report } = this.pass;
+    const { ino } = tally;
+    const extent = decodeOrReport(report, stored, () => parseExtent(stored), ino);
+    tally.extents++;
+    tally.extentBlocks += extent ? blocksOf(extent).count : NaN;
+    tally.extentsEnd = Math.max(tally.extentsEnd, extent ? endOf(extent) : NaN);
+    if (!extent) return;
+    if (this.isOnDevice(extent)) this.occupy(extent);
+    for (const [rule, detail] of [
+      ['outside-arena', this.arenaFault(extent)],
+      ['outside-file', fileFault(extent, tally)],
+      ['future-generation', this.generationFault(extent)],
+    ] as const) {
+      if (detail) report({ rule, key: stored.key, ino, detail });
+    }
+  }
+
+  private occupy(extent: Extent): void {
+    const blocks = blocksOf(extent);
+    const end = blocks.first + blocks.count;
+    for (let first = this.used.nextIn(blocks.first, end); first < end; ) {
+      const stop = this.used.nextOut(first, end);
+      this.shared.add({ first, count: stop - first });
+      first = this.used.nextIn(stop, end);
+    }
+    this.used.add(blocks);
+  }
+
+  private isOnDevice({ diskOffset, length }: Extent): boolean {
+    return diskOffset + length <= this.bounds.format.deviceBytes;
+  }
+
+  private arenaFault(extent: Extent): string | undefined {
+    const { diskOffset, length } = extent;
+    const { format, nextArena } = this.bounds;
+    const arena = Math.floor(diskOffset / format.arenaBytes);
+    if (!this.isOnDevice(extent)) return 'it runs past the end of the device';
+    if (diskOffset < BLOCK_BYTES) return "it lies on the device's label";
+    if (diskOffset % BLOCK_BYTES !== 0) return 'it starts inside a block of the device';
+    if (diskOffset + length > (arena + 1) * format.arenaBytes) return `it runs past the end of arena ${arena}`;
+    return arena < nextArena ? undefined : `it lies in arena ${arena}, which has never been handed out`;
+  }
+
+  private generationFault({ node, generation }: Extent): string | undefined {
+    const reached = this.bounds.generations.get(node) ?? 0;
+    if (generation <= reached) return undefined;
+    return `it is from generation ${generation} of node ${printable(node)}, which has reached ${reached}`;
+  }
+}
+
+const inoOf = ({ key }: KeyValue): Ino | undefined => keys.parseIno(EXTENT_KEY.exec(key)?.[1]);
+
+function fileFault(extent: Extent, { isJudged, isMissing, type, size }: Tally): string | undefined {
+  if (!isJudged || isMissing) return undefined;
+  if (type !== FileType.regular) return 'its inode is not a regular file';
+  if (extent.offset % BLOCK_BYTES !== 0) return 'it starts inside a block of the file';
+  return endOf(extent) > size ? `it ends at byte ${endOf(extent)} of a file of ${size}` : undefined;
+}

@@ -1,0 +1,62 @@
+import type { Key } from '../etcd/etcd.js';
+import { under } from '../etcd/requests.js';
+import type { KeyReader } from '../meta/key-reader.js';
+import * as keys from '../meta/keys.js';
+import { ROOT_INO, type Ino, type Name } from '../meta/keys.js';
+import type { Place } from '../meta/plans/create.js';
+import { decodeIno } from '../meta/records.js';
+import { decodeQuietly } from './finding.js';
+
+/** A path, as bytes, for each of the inodes that has one. Unless all are directories, this reads every entry. */
+export async function pathsOf(snapshot: KeyReader, inos: readonly Ino[]): Promise<Map<Ino, string>> {
+  const places = new Map<Ino, Place>();
+  const parents = await parentsOf(snapshot, inos);
+  const files = new Set(inos.filter((ino) => ino !== ROOT_INO && !parents.has(ino)));
+  if (files.size > 0) await findNames(snapshot, keys.DIRENTS, files, places);
+
+  const holders = [...places.values()].map(({ directory }) => directory);
+  for (let level = [...parents.values(), ...holders]; level.length > 0; ) {
+    const above = await parentsOf(snapshot, [...new Set(level)].filter((ino) => !parents.has(ino)));
+    for (const [ino, parent] of above) parents.set(ino, parent);
+    level = [...above.values()];
+  }
+  const directories = new Set(parents.keys());
+  for (const holder of new Set(parents.values())) await findNames(snapshot, keys.dirents(holder), directories, places);
+
+  const paths = new Map<Ino, string>();
+  for (const ino of inos) {
+    const path = pathIn(places, ino);
+    if (path) paths.set(ino, path);
+  }
+  return paths;
+}
+
+async function parentsOf(snapshot: KeyReader, inos: readonly Ino[]): Promise<Map<Ino, Ino>> {
+  const parents = new Map<Ino, Ino>();
+  (await snapshot.get(inos.map(keys.parent))).forEach((stored, index) => {
+    const parent = decodeQuietly(stored, decodeIno);
+    if (parent) parents.set(inos[index]!, parent);
+  });
+  return parents;
+}
+
+async function findNames(snapshot: KeyReader, prefix: Key, wanted: ReadonlySet<Ino>, places: Map<Ino, Place>): Promise<void> {
+  for await (const page of snapshot.scan(under(prefix))) {
+    for (const stored of page) {
+      const ino = decodeQuietly(stored, decodeIno);
+      if (!ino || !wanted.has(ino) || places.has(ino)) continue;
+      const directory = keys.parseIno(keys.partsOf(stored.key)[0]);
+      if (directory) places.set(ino, { directory, name: stored.key.slice(keys.dirents(directory).length) as Name });
+    }
+  }
+}
+
+function pathIn(places: ReadonlyMap<Ino, Place>, ino: Ino): string | undefined {
+  const names: Name[] = [];
+  for (let at = ino; at !== ROOT_INO; ) {
+    const place = places.get(at);
+    if (!place || names.push(place.name) > places.size) return undefined;
+    at = place.directory;
+  }
+  return `/${names.reverse().join('/')}`;
+}

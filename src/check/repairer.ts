@@ -1,0 +1,73 @@
+import type { Visit } from '../cluster/visit.js';
+import { patiently } from '../etcd/patience.js';
+import { txn, unchanged } from '../etcd/requests.js';
+import { FsError } from '../meta/fs-error.js';
+import { combine } from '../meta/plan.js';
+import { backOff } from '../runtime/waiting.js';
+import { eachAtOnce } from './at-once.js';
+import type { Finding } from './finding.js';
+import { LostAndFound } from './lost-and-found.js';
+import { STAGES, type Repair, type Tools } from './repairs.js';
+import type { Survey } from './survey.js';
+
+const REPAIRS_AT_ONCE = 32;
+/** Repairs get in each other's way at lost+found. */
+const MOST_ATTEMPTS = 64;
+const MOST_ROUNDS = 16;
+/** A busy file may change between the survey and its repair, and be quiet the next time. */
+const MOST_IDLE_ROUNDS = 3;
+
+export interface RepairEvents {
+  /** Before any of these is carried out. */
+  planned(findings: readonly Finding[]): void;
+  /** With no `obstacle`, it has been repaired. */
+  tried(finding: Finding, obstacle: string | undefined): void;
+}
+
+/** Repairs in stages, with a new survey after each. Returns the last survey, which shows what is left. */
+export async function repairAll(visit: Visit, first: Survey, resurvey: () => Promise<Survey>, events: RepairEvents): Promise<Survey> {
+  let latest = first;
+  for (let round = 0, idleRounds = 0; round < MOST_ROUNDS && idleRounds < MOST_IDLE_ROUNDS; round++) {
+    idleRounds++;
+    for (const stage of STAGES) {
+      const due = latest.findings.kept.filter(({ repair }) => repair?.stage === stage);
+      if (due.length === 0) continue;
+      events.planned(due);
+      if (await repairStage(visit, due, events)) idleRounds = 0;
+      latest = await resurvey();
+    }
+  }
+  return latest;
+}
+
+/** True if it repaired anything. */
+async function repairStage(visit: Visit, due: readonly Finding[], events: RepairEvents): Promise<boolean> {
+  const { store } = visit;
+  const tools = { timestamps: store.timestamps, lostAndFound: new LostAndFound(store) };
+  await store.cache.barrier();
+  const needsShelter = due[0]!.repair!.stage === 'lost+found';
+  const noShelter = needsShelter ? await tools.lostAndFound.prepare().then(() => undefined, obstacleOf) : undefined;
+  let repaired = false;
+  await eachAtOnce(due, REPAIRS_AT_ONCE, async (finding) => {
+    const obstacle = noShelter ?? (await carryOut(visit, finding.repair!, tools).catch(obstacleOf));
+    repaired ||= obstacle === undefined;
+    events.tried(finding, obstacle);
+  });
+  return repaired;
+}
+
+async function carryOut({ runtime, etcd, store }: Visit, repair: Repair, tools: Tools): Promise<string | undefined> {
+  const checks = repair.evidence.map(({ key, revision }) => unchanged(key, revision));
+  for (let attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+    const plan = await store.cache.read((view) => repair.plan(view, tools));
+    if ((await store.attempt(combine({ checks, writes: [] }, plan))).applied) return undefined;
+    if (!(await patiently(runtime, () => etcd.txn(txn(checks, [])))).succeeded) return 'it has changed since the check';
+    await backOff(runtime, attempt);
+  }
+  return 'other changes kept getting in its way';
+}
+
+function obstacleOf(error: unknown): string {
+  if (error instanceof FsError) return error.message;
+  throw error;
+}

@@ -1,0 +1,54 @@
+import type { Cache } from '../meta/cache/cache.js';
+import * as keys from '../meta/keys.js';
+import { printable } from '../runtime/refusal.js';
+import type { Survey } from './survey.js';
+
+/** A damaged key may be of any length. */
+const MOST_EXAMPLE_BYTES = 512;
+
+/** The value of `scrub:last`. */
+export interface ScrubSummary {
+  readonly node: string;
+  /** RFC 3339. */
+  readonly startedAt: string;
+  readonly finishedAt: string;
+  readonly inodes: number;
+  readonly keysRead: number;
+  /** By rule, zeros included. */
+  readonly counts: Readonly<Record<string, number>>;
+  /** Printable. */
+  readonly examples: readonly { readonly rule: string; readonly key: string; readonly detail: string }[];
+}
+
+export function summarize({ inodes, keysRead, findings }: Survey, node: string, startedMs: number, finishedMs: number): ScrubSummary {
+  return {
+    node,
+    startedAt: new Date(startedMs).toISOString(),
+    finishedAt: new Date(finishedMs).toISOString(),
+    inodes,
+    keysRead,
+    counts: Object.fromEntries(findings.counts),
+    examples: findings.kept.map(({ rule, key, detail }) => ({
+      rule,
+      key: printable(key.slice(0, MOST_EXAMPLE_BYTES)),
+      detail: detail.slice(0, MOST_EXAMPLE_BYTES),
+    })),
+  };
+}
+
+export const totalOf = ({ counts }: ScrubSummary): number => Object.values(counts).reduce((sum, count) => sum + count, 0);
+
+/** A damaged summary counts as none, so the next pass replaces it. */
+export function lastScrub(cache: Cache): ScrubSummary | undefined {
+  const stored = cache.table(keys.SCRUB).get(keys.LAST_SCRUB);
+  if (!stored) return undefined;
+  try {
+    const summary = JSON.parse(stored.value.toString()) as ScrubSummary;
+    const { node, finishedAt, inodes, examples } = summary;
+    const texts = [node, finishedAt, ...examples.flatMap(({ rule, key, detail }) => [rule, key, detail])];
+    const isText = texts.every((text) => typeof text === 'string' && /^[ -~]*$/.test(text));
+    return isText && [Date.parse(finishedAt), inodes, totalOf(summary)].every(Number.isFinite) ? summary : undefined;
+  } catch {
+    return undefined;
+  }
+}

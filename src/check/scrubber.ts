@@ -1,0 +1,98 @@
+import type { Session } from '../cluster/join.js';
+import { ABSENT, type Etcd, type Revision } from '../etcd/etcd.js';
+import { absent, put, remove, unchanged } from '../etcd/requests.js';
+import { KeyReader } from '../meta/key-reader.js';
+import * as keys from '../meta/keys.js';
+import { encodeJson } from '../meta/records.js';
+import type { Store } from '../meta/store.js';
+import { Doorbell } from '../runtime/doorbell.js';
+import { messageOf } from '../runtime/refusal.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { sleep } from '../runtime/waiting.js';
+import { lastScrub, summarize, type ScrubSummary } from './scrub-summary.js';
+import { survey, type SurveyLimits } from './survey.js';
+
+const LIMITS: SurveyLimits = { inodesAtOnce: 250_000, findingsPerRule: 3 };
+/** Small enough that a page holds up no client. */
+const MOST_PAGE_KEYS = 1000;
+const REST_MS = 3_600_000;
+/** A node that has just started has better things to do. */
+const SETTLE_MS = 60_000;
+const LOOK_EVERY_MS = 10_000;
+
+/** Checks the store in the background. One node at a time makes a pass, and all go by when the last one ended. */
+export class Scrubber {
+  private quietUntilMs: number;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly etcd: Etcd,
+    private readonly store: Store,
+    private readonly session: Session,
+    private readonly keysPerSecond: number,
+  ) {
+    this.quietUntilMs = runtime.clock.monotonicMs() + SETTLE_MS;
+  }
+
+  async tend(): Promise<void> {
+    if (this.keysPerSecond === 0) return;
+    const bell = new Doorbell(this.runtime);
+    for (const family of [keys.SCRUB, keys.REQUESTS] as const) this.store.cache.table(family).follow(bell.ring);
+    for (;;) {
+      await bell.wait(LOOK_EVERY_MS);
+      const claim = this.isDue() && (await this.claim());
+      if (claim) await this.scrub(claim);
+    }
+  }
+
+  private isDue(): boolean {
+    const { cache } = this.store;
+    const { clock } = this.runtime;
+    if (cache.table(keys.SCRUB).get(keys.SCRUB_CLAIM)) return false;
+    if (cache.table(keys.REQUESTS).get(keys.SCRUB_REQUEST)) return true;
+    if (clock.monotonicMs() < this.quietUntilMs) return false;
+    const last = lastScrub(cache);
+    // A time far ahead is from a clock that was wrong.
+    return !last || Math.abs(clock.wallMs() - Date.parse(last.finishedAt)) >= REST_MS;
+  }
+
+  private async claim(): Promise<Revision | undefined> {
+    const { store, session } = this;
+    const last = store.cache.table(keys.SCRUB).get(keys.LAST_SCRUB);
+    const { applied, revision } = await store.attempt({
+      checks: [absent(keys.SCRUB_CLAIM), unchanged(keys.LAST_SCRUB, last?.revision ?? ABSENT)],
+      writes: [put(keys.SCRUB_CLAIM, Buffer.from(session.node), session.lease), remove(keys.SCRUB_REQUEST)],
+    });
+    return applied ? revision : undefined;
+  }
+
+  private async scrub(claim: Revision): Promise<void> {
+    const { runtime, store } = this;
+    const writes = [];
+    try {
+      writes.push(put(keys.LAST_SCRUB, encodeJson(await this.pass())));
+    } catch (error) {
+      // It reads whatever damage there is and changes nothing, so its failure is no reason to stop serving.
+      runtime.signal.throwIfAborted();
+      runtime.log.error({ cause: messageOf(error) }, 'a scrub failed');
+      this.quietUntilMs = runtime.clock.monotonicMs() + REST_MS;
+    }
+    await store.attempt({ checks: [unchanged(keys.SCRUB_CLAIM, claim)], writes: [...writes, remove(keys.SCRUB_CLAIM)] });
+  }
+
+  private async pass(): Promise<ScrubSummary> {
+    const { runtime, keysPerSecond } = this;
+    const startedMs = runtime.clock.wallMs();
+    const reader = new KeyReader(runtime, this.etcd, {
+      revision: undefined,
+      pageKeys: Math.min(MOST_PAGE_KEYS, keysPerSecond),
+      onRead: (count) => sleep(runtime, (1000 * count) / keysPerSecond),
+    });
+    const result = await survey(reader, this.store.format, LIMITS);
+    const summary = summarize(result, this.session.node, startedMs, runtime.clock.wallMs());
+    runtime.meter.scrubbed(result.findings.counts);
+    if (result.findings.total > 0)
+      runtime.log.error({ findings: result.findings.total, examples: summary.examples }, 'a scrub found damage');
+    return summary;
+  }
+}

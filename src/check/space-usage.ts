@@ -1,0 +1,59 @@
+import { arenaBlocks, hasLiveOwner, idOf, quarantinedBytes } from '../cluster/arenas.js';
+import { under } from '../etcd/requests.js';
+import type { Cache } from '../meta/cache/cache.js';
+import type { KeyReader } from '../meta/key-reader.js';
+import * as keys from '../meta/keys.js';
+import { decodeExtent } from '../meta/records.js';
+import { BlockBitmap } from '../storage/block-bitmap.js';
+import { BLOCK_BYTES, blocksOf } from '../storage/blocks.js';
+import { LABEL_BLOCKS } from '../storage/label.js';
+import { decodeQuietly } from './finding.js';
+
+export interface ArenaUsage {
+  readonly id: number;
+  readonly state: 'owned' | 'quarantined' | 'free';
+  readonly owner: string | null;
+  readonly totalBytes: number;
+  readonly usedBytes: number;
+}
+
+export interface SpaceUsage {
+  readonly totalBytes: number;
+  readonly usedBytes: number;
+  readonly freeBytes: number;
+  /** Unused, but not free until a fence is confirmed. */
+  readonly quarantinedBytes: number;
+  /** Those that have ever been handed out. */
+  readonly arenas: readonly ArenaUsage[];
+}
+
+/** What the published extents take of the device. It reads them all. */
+export async function spaceUsage(snapshot: KeyReader, cache: Cache): Promise<SpaceUsage> {
+  const used = new BlockBitmap();
+  used.add({ first: 0, count: LABEL_BLOCKS });
+  await cache.barrier();
+  for await (const page of snapshot.scan(under(keys.EXTENTS))) {
+    for (const stored of page) {
+      const extent = decodeQuietly(stored, () => decodeExtent(stored, cache.format.deviceBytes));
+      if (extent) used.add(blocksOf(extent));
+    }
+  }
+  const { arenaBytes, deviceBytes: totalBytes } = cache.format;
+  const arena = (id: number, state: ArenaUsage['state'], owner: string | null): ArenaUsage => {
+    const blocks = arenaBlocks(id, arenaBytes, totalBytes);
+    return { id, state, owner, totalBytes: blocks.count * BLOCK_BYTES, usedBytes: used.countIn(blocks) * BLOCK_BYTES };
+  };
+  const owned = cache
+    .table(keys.ARENAS)
+    .all()
+    .map((stored) => arena(idOf(stored), hasLiveOwner(cache, stored) ? 'owned' : 'quarantined', keys.partsOf(stored.key)[0]!));
+  const free = cache.table(keys.FREE_ARENAS).all().map((stored) => arena(idOf(stored), 'free', null));
+  const [usedBytes, unusableBytes] = [used.count * BLOCK_BYTES, quarantinedBytes(cache, used)];
+  return {
+    totalBytes,
+    usedBytes,
+    freeBytes: totalBytes - usedBytes - unusableBytes,
+    quarantinedBytes: unusableBytes,
+    arenas: [...owned, ...free].sort((a, b) => a.id - b.id),
+  };
+}

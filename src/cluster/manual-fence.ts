@@ -1,0 +1,76 @@
+import type { KeyValue } from '../etcd/etcd.js';
+import { patiently } from '../etcd/patience.js';
+import { absent, remove, unchanged } from '../etcd/requests.js';
+import type { Cache } from '../meta/cache/cache.js';
+import * as keys from '../meta/keys.js';
+import type { Plan } from '../meta/plan.js';
+import { Refusal } from '../runtime/refusal.js';
+import { hasLiveOwner, idOf, planFreeArena } from './arenas.js';
+import { markCutOff, raiseGeneration } from './fencing.js';
+import { generationIn, knownRuns, type KnownRun } from './runs.js';
+import { waitUntil, type Visit } from './visit.js';
+
+const generationKey = (cache: Cache, node: string): KeyValue | undefined => cache.table(keys.GENERATIONS).get(keys.generation(node));
+
+const runsOf = (cache: Cache, node: string): KnownRun[] => knownRuns(cache).filter((run) => run.node === node);
+
+const isShutOut = (cache: Cache, run: KnownRun): boolean => generationIn(generationKey(cache, run.node)) !== run.generation;
+
+export function quarantinedArenas(cache: Cache, node: string): KeyValue[] {
+  return cache
+    .table(keys.ARENAS)
+    .all()
+    .filter((owner) => keys.partsOf(owner.key)[0] === node && !hasLiveOwner(cache, owner));
+}
+
+/**
+ * Takes a node's membership away, and waits until the others have fenced that run in the way that they are set up to.
+ * Returns its generation, or nothing if it had been fenced or had left before.
+ */
+export async function expel(visit: Visit, node: string, timeoutMs: number): Promise<number | undefined> {
+  const { runtime, etcd, store } = visit;
+  const { cache } = store;
+  const run = runsOf(cache, node).find((known) => !isShutOut(cache, known));
+  if (!run) return undefined;
+  const members = cache.table(keys.MEMBERS);
+  const lease = members.get(keys.membership(node))?.lease;
+  if (lease) await patiently(runtime, () => etcd.revokeLease(lease));
+  // A run that left by itself at this moment takes its record along, and needs no fence.
+  const isOver = (): boolean => isShutOut(cache, run) || !cache.table(keys.RUNS).get(run.stored.key);
+  const fenced = await waitUntil(visit, timeoutMs, async () => {
+    if (!isOver() && members.all().length === 0) await store.attempt(planShutOut(cache, run));
+    return isOver();
+  });
+  if (!fenced) throw new Refusal(`node ${node} is no member now, but its fence has not finished; see the nodes' logs`);
+  // The record of a run that was cut off goes once its arenas have been freed.
+  await waitUntil(visit, timeoutMs, () => !runsOf(cache, node).some(({ record }) => record?.cutOff));
+  return run.generation;
+}
+
+/**
+ * Takes the operator's word that a node's past runs can no longer write to the device, and frees their arenas, whose
+ * numbers it returns. That word covers only the runs that had lost their membership when it was given.
+ */
+export async function confirmCutOff({ store }: Visit, node: string): Promise<number[]> {
+  const { cache } = store;
+  const member = cache.table(keys.MEMBERS).get(keys.membership(node));
+  const past = runsOf(cache, node).filter((run) => !member || isShutOut(cache, run));
+  if (member && past.length === 0 && quarantinedArenas(cache, node).length === 0)
+    throw new Refusal(`node ${node} is still a member; stop it, and confirm once its lease has run out`);
+  for (const run of past) {
+    while (!isShutOut(cache, run)) await store.attempt(planShutOut(cache, run));
+    await store.attempt({ checks: [unchanged(run.stored.key, run.stored.revision)], writes: [markCutOff(run)] });
+  }
+  // Until it was shut out, a past run could claim more. A later run's keys are all newer than its own record.
+  const later = runsOf(cache, node).filter((run) => !past.some(({ generation }) => generation === run.generation));
+  const nextJoin = Math.min(...later.map(({ stored }) => stored.created));
+  const arenas = quarantinedArenas(cache, node).filter(({ revision }) => revision < nextJoin);
+  await Promise.all(arenas.map((owner) => store.attempt(planFreeArena(owner))));
+  for (const { stored } of past) await store.attempt({ checks: [], writes: [remove(stored.key)] });
+  return arenas.map(idOf);
+}
+
+function planShutOut(cache: Cache, run: KnownRun): Plan {
+  const { key, revision } = generationKey(cache, run.node)!;
+  return { checks: [unchanged(key, revision), absent(keys.membership(run.node))], writes: raiseGeneration(run) };
+}

@@ -1,0 +1,118 @@
+import { EtcdError, isFault, type Etcd, type Get, type Key, type KeyRange, type KeyValue, type Revision } from '../etcd/etcd.js';
+import { dropLease, keepLease } from '../etcd/lease.js';
+import { patiently } from '../etcd/patience.js';
+import { get, txn, under } from '../etcd/requests.js';
+import { Refusal } from '../runtime/refusal.js';
+import { lifetimeWithin, type Runtime } from '../runtime/runtime.js';
+import { holdHistory } from './history.js';
+import { HEAD } from './keys.js';
+
+const READS_PER_TXN = 128;
+const SNAPSHOT_PAGE_KEYS = 10_000;
+/** Keeps a page of values of up to 64 KiB within 16 MiB. */
+const LARGE_VALUES_PAGE_KEYS = 250;
+const HOLD_TTL_MS = 30_000;
+
+export interface Reading {
+  /** Undefined reads each page as it is then. */
+  readonly revision: Revision | undefined;
+  readonly pageKeys: number;
+  /** Hears of the keys in each answer, and may hold up the next read. */
+  readonly onRead: (count: number) => Promise<void> | void;
+}
+
+/** Reads large parts of etcd, past the cache. */
+export class KeyReader {
+  keysRead = 0;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly etcd: Etcd,
+    private readonly reading: Reading,
+  ) {}
+
+  get isSnapshot(): boolean {
+    return this.reading.revision !== undefined;
+  }
+
+  /** What each of a few requests finds, all at the one revision that is returned. */
+  async read(requests: readonly Get[]): Promise<{ revision: Revision; found: (readonly KeyValue[])[] }> {
+    const { revision } = this.reading;
+    const request = txn([], requests.map((one) => ({ ...one, revision })));
+    const answer = await patiently(this.runtime, () => this.etcd.txn(request));
+    const found = answer.results.map((result) => result.found);
+    await this.count(found.reduce((sum, { length }) => sum + Math.max(1, length), 0));
+    return { revision: revision ?? answer.revision, found };
+  }
+
+  async get(wanted: readonly Key[]): Promise<(KeyValue | undefined)[]> {
+    const stored: (KeyValue | undefined)[] = [];
+    for (let at = 0; at < wanted.length; at += READS_PER_TXN) {
+      const { found } = await this.read(wanted.slice(at, at + READS_PER_TXN).map(get));
+      stored.push(...found.map(([first]) => first));
+    }
+    return stored;
+  }
+
+  /**
+   * Every key of a range, in order and in pages. Whatever the limit, etcd walks its index to the end of the range,
+   * and holds up commits meanwhile. So each page asks only for the keys that begin like those of the page before.
+   */
+  async *scan(range: Required<KeyRange>, hasLargeValues = false): AsyncGenerator<readonly KeyValue[], void> {
+    const { revision, pageKeys } = this.reading;
+    const limit = hasLargeValues ? Math.min(pageKeys, LARGE_VALUES_PAGE_KEYS) : pageKeys;
+    for (let { key } = range, stem = ''; key < range.end; ) {
+      const end = endOfStem(stem, range.end);
+      const { found, more } = await patiently(this.runtime, () => this.etcd.get({ op: 'get', key, end, revision, limit }));
+      await this.count(found.length);
+      yield found;
+      const last = found.at(-1)?.key;
+      key = more ? `${last}\0` : end;
+      stem = more ? sharedStart(found[0]!.key, last!) : last === undefined ? '' : stem.slice(0, -1);
+    }
+  }
+
+  private async count(keys: number): Promise<void> {
+    this.keysRead += keys;
+    await this.reading.onRead(keys);
+  }
+}
+
+function sharedStart(a: Key, b: Key): Key {
+  let length = 0;
+  while (length < a.length && a[length] === b[length]) length++;
+  return a.slice(0, length);
+}
+
+/** The first key after all that begin with `stem`, but no later than `limit`. */
+function endOfStem(stem: Key, limit: Key): Key {
+  const raisable = stem.replace(/\xff+$/, '');
+  const end = raisable === '' ? limit : under(raisable).end;
+  return end < limit ? end : limit;
+}
+
+/** Runs `work` on the keys of one revision, which the nodes do not compact away meanwhile. */
+export async function withSnapshot<T>(
+  runtime: Runtime,
+  etcd: Etcd,
+  { reader, onRead }: { readonly reader: string } & Pick<Reading, 'onRead'>,
+  work: (snapshot: KeyReader) => Promise<T>,
+): Promise<T> {
+  const holding = lifetimeWithin(runtime);
+  const leaseSentMs = runtime.clock.monotonicMs();
+  // A full etcd takes no new key, and must still be readable.
+  const hold = await holdHistory(etcd, reader, HOLD_TTL_MS / 1000).catch((error: unknown) => {
+    if (!(error instanceof EtcdError)) throw error;
+  });
+  try {
+    if (hold) keepLease(holding, etcd, { lease: hold.lease, leaseTtlMs: HOLD_TTL_MS, leaseSentMs });
+    const { revision } = hold ?? (await patiently(runtime, () => etcd.get(get(HEAD))));
+    return await work(new KeyReader(runtime, etcd, { revision, pageKeys: SNAPSHOT_PAGE_KEYS, onRead }));
+  } catch (error) {
+    if (isFault(error, 'compacted')) throw new Refusal('etcd was compacted past the revision being read; try again');
+    throw error;
+  } finally {
+    holding.end('the snapshot has been read');
+    if (hold) await dropLease(etcd, hold.lease);
+  }
+}
