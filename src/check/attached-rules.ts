@@ -26,7 +26,11 @@ const decodes =
     void decodeOrReport(report, stored, decode, ino);
 
 const FAMILIES: readonly Family[] = [
-  { prefix: keys.SYMLINKS, owner: { type: FileType.symlink, noun: 'a symlink' }, take: (_, tally) => (tally.hasTarget = true) },
+  {
+    prefix: keys.SYMLINKS,
+    owner: { type: FileType.symlink, noun: 'a symlink' },
+    take: (_, tally) => (tally.hasTarget = true),
+  },
   { prefix: keys.PARENTS, owner: DIRECTORY, take: takeParent },
   { prefix: keys.DIRTIMES, owner: DIRECTORY, take: decodes(decodeDirectoryTimes) },
   { prefix: keys.QUOTAS, owner: DIRECTORY, take: decodes(decodeQuota) },

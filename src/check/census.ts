@@ -155,7 +155,11 @@ export function decodeRecordOf(ino: Ino, value: Buffer): Inode {
 }
 
 /** The pages of a range, less what has been written since the pass's revision. */
-export async function* pagesOf({ reader, revision }: Pass, range: Required<KeyRange>): AsyncGenerator<readonly KeyValue[], void> {
+export async function* pagesOf(
+  { reader, revision }: Pass,
+  range: Required<KeyRange>,
+): AsyncGenerator<readonly KeyValue[], void> {
   const hasLargeValues = range.key.startsWith(keys.XATTRS);
-  for await (const page of reader.scan(range, hasLargeValues)) yield page.filter((stored) => stored.revision <= revision);
+  for await (const page of reader.scan(range, hasLargeValues))
+    yield page.filter((stored) => stored.revision <= revision);
 }

@@ -40,7 +40,8 @@ function entryOf(stored: KeyValue, census: Census, report: Report): Entry | unde
   const { key, revision } = stored;
   const [, number, name] = ENTRY_KEY.exec(key) ?? [];
   const directory = keys.parseIno(number);
-  if (!directory || name!.length > MAX_NAME_BYTES || isDots(name as Name)) return void report(damaged(key, MALFORMED_KEY));
+  if (!directory || name!.length > MAX_NAME_BYTES || isDots(name as Name))
+    return void report(damaged(key, MALFORMED_KEY));
   const ino = decodeOrReport(report, stored, decodeIno, directory);
   if (!ino && census.covers(directory)) census.of(directory).subdirectories = NaN;
   return ino && { key, revision, directory, ino };
@@ -59,4 +60,5 @@ function countChild(holder: Tally, entry: Entry, report: Report): void {
   report({ rule: 'orphan-entry', key: entry.key, ino: entry.ino, detail, repair: rehome(entry, holder.record) });
 }
 
-const asSubdirectory = (type: FileType | undefined): number => (type === undefined ? NaN : Number(type === FileType.directory));
+const asSubdirectory = (type: FileType | undefined): number =>
+  type === undefined ? NaN : Number(type === FileType.directory);

@@ -72,7 +72,7 @@ export class ExtentRules {
   private occupy(extent: Extent): void {
     const blocks = blocksOf(extent);
     const end = blocks.first + blocks.count;
-    for (let first = this.used.nextIn(blocks.first, end); first < end; ) {
+    for (let first = this.used.nextIn(blocks.first, end); first < end;) {
       const stop = this.used.nextOut(first, end);
       this.shared.add({ first, count: stop - first });
       first = this.used.nextIn(stop, end);

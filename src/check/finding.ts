@@ -21,7 +21,12 @@ export const MALFORMED_KEY = 'the key is malformed';
 export const damaged = (key: Key, detail: string, ino?: Ino): Finding => ({ rule: 'damaged-record', key, ino, detail });
 
 /** Undefined, with a finding, if the value is damaged. */
-export function decodeOrReport<T>(report: Report, { key, value }: KeyValue, decode: (value: Buffer) => T, ino?: Ino): T | undefined {
+export function decodeOrReport<T>(
+  report: Report,
+  { key, value }: KeyValue,
+  decode: (value: Buffer) => T,
+  ino?: Ino,
+): T | undefined {
   try {
     return decode(value);
   } catch (error) {

@@ -53,7 +53,13 @@ function* ofRecord(tally: Tally): Generator<Finding> {
 
   const links = isDirectory ? 2 + tally.subdirectories : names;
   if (links > 0 && links !== nlink)
-    yield { rule: 'link-count', key, ino, detail: `it counts ${nlink}, and has ${links}`, repair: setLinks(tally, links) };
+    yield {
+      rule: 'link-count',
+      key,
+      ino,
+      detail: `it counts ${nlink}, and has ${links}`,
+      repair: setLinks(tally, links),
+    };
 
   const name = isDirectory ? tally.entries?.[0] : undefined;
   if (name && name.directory !== tally.parent?.ino) {

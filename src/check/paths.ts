@@ -15,8 +15,11 @@ export async function pathsOf(snapshot: KeyReader, inos: readonly Ino[]): Promis
   if (files.size > 0) await findNames(snapshot, keys.DIRENTS, files, places);
 
   const holders = [...places.values()].map(({ directory }) => directory);
-  for (let level = [...parents.values(), ...holders]; level.length > 0; ) {
-    const above = await parentsOf(snapshot, [...new Set(level)].filter((ino) => !parents.has(ino)));
+  for (let level = [...parents.values(), ...holders]; level.length > 0;) {
+    const above = await parentsOf(
+      snapshot,
+      [...new Set(level)].filter((ino) => !parents.has(ino)),
+    );
     for (const [ino, parent] of above) parents.set(ino, parent);
     level = [...above.values()];
   }
@@ -40,7 +43,12 @@ async function parentsOf(snapshot: KeyReader, inos: readonly Ino[]): Promise<Map
   return parents;
 }
 
-async function findNames(snapshot: KeyReader, prefix: Key, wanted: ReadonlySet<Ino>, places: Map<Ino, Place>): Promise<void> {
+async function findNames(
+  snapshot: KeyReader,
+  prefix: Key,
+  wanted: ReadonlySet<Ino>,
+  places: Map<Ino, Place>,
+): Promise<void> {
   for await (const page of snapshot.scan(under(prefix))) {
     for (const stored of page) {
       const ino = decodeQuietly(stored, decodeIno);
@@ -53,7 +61,7 @@ async function findNames(snapshot: KeyReader, prefix: Key, wanted: ReadonlySet<I
 
 function pathIn(places: ReadonlyMap<Ino, Place>, ino: Ino): string | undefined {
   const names: Name[] = [];
-  for (let at = ino; at !== ROOT_INO; ) {
+  for (let at = ino; at !== ROOT_INO;) {
     const place = places.get(at);
     if (!place || names.push(place.name) > places.size) return undefined;
     at = place.directory;

@@ -3,6 +3,7 @@ import { patiently } from '../etcd/patience.js';
 import { txn, unchanged } from '../etcd/requests.js';
 import { FsError } from '../meta/fs-error.js';
 import { combine } from '../meta/plan.js';
+import { RangeLock } from '../runtime/range-lock.js';
 import { backOff } from '../runtime/waiting.js';
 import { eachAtOnce } from './at-once.js';
 import type { Finding } from './finding.js';
@@ -11,8 +12,7 @@ import { STAGES, type Repair, type Tools } from './repairs.js';
 import type { Survey } from './survey.js';
 
 const REPAIRS_AT_ONCE = 32;
-/** Repairs get in each other's way at lost+found. */
-const MOST_ATTEMPTS = 64;
+const MOST_ATTEMPTS = 16;
 const MOST_ROUNDS = 16;
 /** A busy file may change between the survey and its repair, and be quiet the next time. */
 const MOST_IDLE_ROUNDS = 3;
@@ -25,7 +25,12 @@ export interface RepairEvents {
 }
 
 /** Repairs in stages, with a new survey after each. Returns the last survey, which shows what is left. */
-export async function repairAll(visit: Visit, first: Survey, resurvey: () => Promise<Survey>, events: RepairEvents): Promise<Survey> {
+export async function repairAll(
+  visit: Visit,
+  first: Survey,
+  resurvey: () => Promise<Survey>,
+  events: RepairEvents,
+): Promise<Survey> {
   let latest = first;
   for (let round = 0, idleRounds = 0; round < MOST_ROUNDS && idleRounds < MOST_IDLE_ROUNDS; round++) {
     idleRounds++;
@@ -47,24 +52,34 @@ async function repairStage(visit: Visit, due: readonly Finding[], events: Repair
   await store.cache.barrier();
   const needsShelter = due[0]!.repair!.stage === 'lost+found';
   const noShelter = needsShelter ? await tools.lostAndFound.prepare().then(() => undefined, obstacleOf) : undefined;
+  const turns = new RangeLock();
   let repaired = false;
   await eachAtOnce(due, REPAIRS_AT_ONCE, async (finding) => {
-    const obstacle = noShelter ?? (await carryOut(visit, finding.repair!, tools).catch(obstacleOf));
+    const obstacle = noShelter ?? (await carryOut(visit, finding.repair!, tools, turns).catch(obstacleOf));
     repaired ||= obstacle === undefined;
     events.tried(finding, obstacle);
   });
   return repaired;
 }
 
-async function carryOut({ runtime, etcd, store }: Visit, repair: Repair, tools: Tools): Promise<string | undefined> {
+/** Returns what stood in the way, if anything. Directories conflict at lost+found, so those that fail take `turns`. */
+async function carryOut(visit: Visit, repair: Repair, tools: Tools, turns: RangeLock): Promise<string | undefined> {
+  const { runtime, etcd, store } = visit;
   const checks = repair.evidence.map(({ key, revision }) => unchanged(key, revision));
-  for (let attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+  const send = async (): Promise<boolean> => {
     const plan = await store.cache.read((view) => repair.plan(view, tools));
-    if ((await store.attempt(combine({ checks, writes: [] }, plan))).applied) return undefined;
-    if (!(await patiently(runtime, () => etcd.txn(txn(checks, [])))).succeeded) return 'it has changed since the check';
-    await backOff(runtime, attempt);
-  }
-  return 'other changes kept getting in its way';
+    return (await store.attempt(combine({ checks, writes: [] }, plan))).applied;
+  };
+  if (await send()) return undefined;
+  return turns.during(0, 1, async () => {
+    for (let attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+      if (!(await patiently(runtime, () => etcd.txn(txn(checks, [])))).succeeded)
+        return 'it has changed since the check';
+      if (await send()) return undefined;
+      await backOff(runtime, attempt);
+    }
+    return 'other changes kept getting in its way';
+  });
 }
 
 function obstacleOf(error: unknown): string {

@@ -46,13 +46,14 @@ export function rebuildFile({ ino, record, names, extentsEnd, extentBlocks }: Ta
 }
 
 /** The parent key must wait for a later revision: nodes take a directory that gets both at once to be empty. */
-export function rebuildDirectory({ ino, record, children }: Tally): Repair {
+export function rebuildDirectory({ ino, record, children, subdirectories }: Tally): Repair {
+  // Until it can be counted, a link count must not be so low that removals could take it to 0.
+  const nlink = 2 + (Number.isNaN(subdirectories) ? children : subdirectories);
   return {
     stage: 'records',
     action: 'make a directory for the entries, for root alone',
     evidence: [record],
-    // Until it is counted, a link count must not be so low that removals could take it to 0.
-    plan: (_, tools) => planRecord(ino, FileType.directory | 0o700, { nlink: 2 + children }, tools),
+    plan: (_, tools) => planRecord(ino, FileType.directory | 0o700, { nlink }, tools),
   };
 }
 
@@ -91,7 +92,8 @@ export function removeExtraName(entry: Entry, record: Sighting, kept: Entry | un
     stage: 'names',
     action: 'remove this name, and keep the directory',
     evidence: kept ? [entry, record, kept] : [entry, record],
-    plan: (view, { timestamps }) => combine(planRemoval(view, entry), planLinks(recordOf(view, entry.ino), 0, timestamps)),
+    plan: (view, { timestamps }) =>
+      combine(planRemoval(view, entry), planLinks(recordOf(view, entry.ino), 0, timestamps)),
   };
 }
 

@@ -20,7 +20,12 @@ export interface ScrubSummary {
   readonly examples: readonly { readonly rule: string; readonly key: string; readonly detail: string }[];
 }
 
-export function summarize({ inodes, keysRead, findings }: Survey, node: string, startedMs: number, finishedMs: number): ScrubSummary {
+export function summarize(
+  { inodes, keysRead, findings }: Survey,
+  node: string,
+  startedMs: number,
+  finishedMs: number,
+): ScrubSummary {
   return {
     node,
     startedAt: new Date(startedMs).toISOString(),
@@ -36,7 +41,8 @@ export function summarize({ inodes, keysRead, findings }: Survey, node: string, 
   };
 }
 
-export const totalOf = ({ counts }: ScrubSummary): number => Object.values(counts).reduce((sum, count) => sum + count, 0);
+export const totalOf = ({ counts }: ScrubSummary): number =>
+  Object.values(counts).reduce((sum, count) => sum + count, 0);
 
 /** A damaged summary counts as none, so the next pass replaces it. */
 export function lastScrub(cache: Cache): ScrubSummary | undefined {

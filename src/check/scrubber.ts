@@ -77,7 +77,10 @@ export class Scrubber {
       runtime.log.error({ cause: messageOf(error) }, 'a scrub failed');
       this.quietUntilMs = runtime.clock.monotonicMs() + REST_MS;
     }
-    await store.attempt({ checks: [unchanged(keys.SCRUB_CLAIM, claim)], writes: [...writes, remove(keys.SCRUB_CLAIM)] });
+    await store.attempt({
+      checks: [unchanged(keys.SCRUB_CLAIM, claim)],
+      writes: [...writes, remove(keys.SCRUB_CLAIM)],
+    });
   }
 
   private async pass(): Promise<ScrubSummary> {

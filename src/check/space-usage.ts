@@ -46,8 +46,13 @@ export async function spaceUsage(snapshot: KeyReader, cache: Cache): Promise<Spa
   const owned = cache
     .table(keys.ARENAS)
     .all()
-    .map((stored) => arena(idOf(stored), hasLiveOwner(cache, stored) ? 'owned' : 'quarantined', keys.partsOf(stored.key)[0]!));
-  const free = cache.table(keys.FREE_ARENAS).all().map((stored) => arena(idOf(stored), 'free', null));
+    .map((stored) =>
+      arena(idOf(stored), hasLiveOwner(cache, stored) ? 'owned' : 'quarantined', keys.partsOf(stored.key)[0]!),
+    );
+  const free = cache
+    .table(keys.FREE_ARENAS)
+    .all()
+    .map((stored) => arena(idOf(stored), 'free', null));
   const [usedBytes, unusableBytes] = [used.count * BLOCK_BYTES, quarantinedBytes(cache, used)];
   return {
     totalBytes,

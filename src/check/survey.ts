@@ -35,7 +35,7 @@ export async function survey(reader: KeyReader, format: Format, limits: SurveyLi
   const pass = { reader, revision: bounds.revision, report };
   const extents = new ExtentRules(pass, bounds);
   let [inodes, highestIno] = [0, 0];
-  for (let first: string | undefined = ''; first !== undefined; ) {
+  for (let first: string | undefined = ''; first !== undefined;) {
     const census: Census = await Census.take(pass, first, limits.inodesAtOnce);
     await extents.check(census);
     await checkEntries(pass, census, first === '');
@@ -43,11 +43,16 @@ export async function survey(reader: KeyReader, format: Format, limits: SurveyLi
     await checkTree(pass, census);
     await checkInodes(pass, census);
     inodes += census.records;
-    for (const { ino, isJudged, isMissing } of census.all()) if (isJudged && !isMissing) highestIno = Math.max(highestIno, ino);
+    for (const { ino, isJudged, isMissing } of census.all())
+      if (isJudged && !isMissing) highestIno = Math.max(highestIno, ino);
     first = census.next;
   }
   await extents.reportSharing();
   if (highestIno >= bounds.nextIno)
-    report({ rule: 'low-counter', key: INODE_COUNTER, detail: `it is ${bounds.nextIno}, and inode ${highestIno} exists` });
+    report({
+      rule: 'low-counter',
+      key: INODE_COUNTER,
+      detail: `it is ${bounds.nextIno}, and inode ${highestIno} exists`,
+    });
   return { revision: pass.revision, inodes, keysRead: reader.keysRead, findings };
 }

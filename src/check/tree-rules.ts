@@ -38,6 +38,7 @@ class Tree {
     const kept = ino === ROOT_INO ? undefined : names.shift()!.entry;
     directory.entries = kept && [kept];
     for (const { entry, isBeneath } of names) {
+      if (this.census.covers(entry.directory)) this.census.of(entry.directory).subdirectories--;
       const other = kept ? `has the name ${printable(kept.key)} too` : 'is the root';
       this.pass.report({
         rule: isBeneath ? 'cycle' : 'link-count',

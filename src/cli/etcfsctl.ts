@@ -1,10 +1,42 @@
+import { defineArenas } from './ctl/arenas-command.js';
+import { examples } from './ctl/command.js';
+import { defineDrain } from './ctl/drain-command.js';
+import { defineDu } from './ctl/du-command.js';
+import { defineFence } from './ctl/fence-command.js';
+import { defineFsck } from './ctl/fsck-command.js';
+import { defineGrow } from './ctl/grow-command.js';
 import { defineLocks } from './ctl/locks-command.js';
+import { defineLs } from './ctl/ls-command.js';
 import { defineMembers } from './ctl/members-command.js';
+import { defineQuota } from './ctl/quota-command.js';
+import { defineScrub } from './ctl/scrub-command.js';
+import { defineStat } from './ctl/stat-command.js';
+import { defineStatus } from './ctl/status-command.js';
+import { defineXattr } from './ctl/xattr-command.js';
 import { addEtcdOptions } from './etcd-options.js';
 import { option, runProgram } from './program.js';
 
-await runProgram('etcfsctl', 'Looks at an EtcFS cluster through its etcd.', (program) => {
-  addEtcdOptions(program).addOption(option('--json', 'print JSON')).configureHelp({ showGlobalOptions: true });
+const STATUSES = `
+Exit status:
+  0  done, and nothing is wrong
+  1  it could not be done
+  2  done, and it found something wrong`;
+
+await runProgram('etcfsctl', 'Watches, checks and repairs an EtcFS cluster through its etcd.', (program) => {
+  addEtcdOptions(program).addOption(option('--json', 'print JSON')).addHelpText('after', STATUSES);
+  examples(program, '--etcd-endpoints http://10.0.0.1:2379 status', '--config /etc/etcfs/etcfs.yml fsck', 'help fence');
+  defineStatus(program.command('status'));
   defineMembers(program.command('members'));
+  defineArenas(program.command('arenas'));
   defineLocks(program.command('locks'));
+  defineFence(program.command('fence'));
+  defineDrain(program.command('drain'));
+  defineGrow(program.command('grow'));
+  defineLs(program.command('ls'));
+  defineStat(program.command('stat'));
+  defineDu(program.command('du'));
+  defineQuota(program.command('quota'));
+  defineXattr(program.command('xattr'));
+  defineFsck(program.command('fsck'));
+  defineScrub(program.command('scrub'));
 });

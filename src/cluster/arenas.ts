@@ -75,7 +75,11 @@ export class Arenas {
   /** The arenas of the runs that are members now. */
   ofMembers(): number[] {
     const { cache } = this.store;
-    return cache.table(keys.ARENAS).all().filter((owner) => hasLiveOwner(cache, owner)).map(idOf);
+    return cache
+      .table(keys.ARENAS)
+      .all()
+      .filter((owner) => hasLiveOwner(cache, owner))
+      .map(idOf);
   }
 
   /** Claims a free arena that `suits`, or else one that was never used. Undefined if there is neither. */

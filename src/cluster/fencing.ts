@@ -30,7 +30,8 @@ export function raiseGeneration({ node, generation }: Writer): Write[] {
   return [put(keys.generation(node), raised), put(keys.fenceDone(node), raised), remove(keys.fencePending(node))];
 }
 
-export const markCutOff = ({ stored, record }: KnownRun): Write => put(stored.key, encodeJson({ ...record, cutOff: true }));
+export const markCutOff = ({ stored, record }: KnownRun): Write =>
+  put(stored.key, encodeJson({ ...record, cutOff: true }));
 
 /**
  * Fences runs that lost their membership without leaving: cut off, confirm, raise the generation, free the arenas.

@@ -41,9 +41,11 @@ export class DeviceSize {
     const requests = this.store.cache.table(keys.REQUESTS);
     const bell = new Doorbell(this.runtime);
     requests.follow(bell.ring);
-    for (let answered = 0; ; ) {
+    for (let answered = 0; ;) {
       await bell.wait(LOOK_EVERY_MS);
-      const fresh = requests.all().filter(({ key, revision }) => key.startsWith(keys.MEASURE_REQUESTS) && revision > answered);
+      const fresh = requests
+        .all()
+        .filter(({ key, revision }) => key.startsWith(keys.MEASURE_REQUESTS) && revision > answered);
       for (const request of fresh) await this.answer(request);
       answered = Math.max(answered, ...fresh.map(({ revision }) => revision));
     }
@@ -73,7 +75,11 @@ export interface Measurement {
 export async function measureDevice(visit: Visit, timeoutMs: number): Promise<Measurement[]> {
   const { runtime, etcd, store, session } = visit;
   const answers = new Map<string, number>();
-  const members = (): string[] => store.cache.table(keys.MEMBERS).all().map(({ key }) => keys.partsOf(key)[0]!);
+  const members = (): string[] =>
+    store.cache
+      .table(keys.MEMBERS)
+      .all()
+      .map(({ key }) => keys.partsOf(key)[0]!);
   const silent = (): string[] => members().filter((node) => !answers.has(node));
   await store.attempt({ checks: [], writes: [put(keys.measureRequest(session.node), EMPTY, session.lease)] });
   const haveAnswered = await waitUntil(visit, timeoutMs, async () => {

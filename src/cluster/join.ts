@@ -120,7 +120,10 @@ async function register(
     [
       put(keys.generation(node), encodeUint64(generation)),
       put(keys.membership(node), encodeJson(record), lease),
-      put(keys.run(node, generation), encodeJson({ process: host.process, leaseTtlMs, nbd, etcdQuotaBytes } satisfies RunRecord)),
+      put(
+        keys.run(node, generation),
+        encodeJson({ process: host.process, leaseTtlMs, nbd, etcdQuotaBytes } satisfies RunRecord),
+      ),
       put(keys.slot(timeSlot), Buffer.from(node), lease),
       ...[keys.departed(node), keys.fencePending(node), keys.fenceDone(node)].map(remove),
       ...Committer.opening({ node, generation }),

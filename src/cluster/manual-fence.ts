@@ -10,13 +10,43 @@ import { markCutOff, raiseGeneration } from './fencing.js';
 import { generationIn, knownRuns, type KnownRun } from './runs.js';
 import { waitUntil, type Visit } from './visit.js';
 
-const generationKey = (cache: Cache, node: string): KeyValue | undefined => cache.table(keys.GENERATIONS).get(keys.generation(node));
+const generationKey = (cache: Cache, node: string): KeyValue | undefined =>
+  cache.table(keys.GENERATIONS).get(keys.generation(node));
 
 const runsOf = (cache: Cache, node: string): KnownRun[] => knownRuns(cache).filter((run) => run.node === node);
 
-const isShutOut = (cache: Cache, run: KnownRun): boolean => generationIn(generationKey(cache, run.node)) !== run.generation;
+const isShutOut = (cache: Cache, run: KnownRun): boolean =>
+  generationIn(generationKey(cache, run.node)) !== run.generation;
 
-export function quarantinedArenas(cache: Cache, node: string): KeyValue[] {
+/** What is left to do about a node that went without leaving. */
+export interface Fence {
+  readonly node: string;
+  readonly state: 'waiting' | 'running' | 'quarantined';
+  /** The node that is carrying it out. */
+  readonly fencer: string | null;
+  /** Those that nobody may allocate from meanwhile. */
+  readonly arenas: readonly number[];
+}
+
+export function listFences(cache: Cache): Fence[] {
+  const nodes = [...cache.table(keys.RUNS).all(), ...cache.table(keys.ARENAS).all()].map(
+    ({ key }) => keys.partsOf(key)[0]!,
+  );
+  return [...new Set(nodes)].sort().flatMap((node) => fenceOf(cache, node) ?? []);
+}
+
+export function fenceOf(cache: Cache, node: string): Fence | undefined {
+  const arenas = quarantinedArenas(cache, node)
+    .map(idOf)
+    .sort((a, b) => a - b);
+  const isMember = cache.table(keys.MEMBERS).get(keys.membership(node)) !== undefined;
+  const isOpen = !isMember && runsOf(cache, node).some((run) => !isShutOut(cache, run));
+  if (!isOpen) return arenas.length > 0 ? { node, state: 'quarantined', fencer: null, arenas } : undefined;
+  const fencer = cache.table(keys.FENCE_CLAIMS).get(keys.fenceClaim(node))?.value.toString('latin1') ?? null;
+  return { node, state: fencer ? 'running' : 'waiting', fencer, arenas };
+}
+
+function quarantinedArenas(cache: Cache, node: string): KeyValue[] {
   return cache
     .table(keys.ARENAS)
     .all()
@@ -59,15 +89,17 @@ export async function confirmCutOff({ store }: Visit, node: string): Promise<num
     throw new Refusal(`node ${node} is still a member; stop it, and confirm once its lease has run out`);
   for (const run of past) {
     while (!isShutOut(cache, run)) await store.attempt(planShutOut(cache, run));
-    await store.attempt({ checks: [unchanged(run.stored.key, run.stored.revision)], writes: [markCutOff(run)] });
   }
   // Until it was shut out, a past run could claim more. A later run's keys are all newer than its own record.
   const later = runsOf(cache, node).filter((run) => !past.some(({ generation }) => generation === run.generation));
   const nextJoin = Math.min(...later.map(({ stored }) => stored.created));
   const arenas = quarantinedArenas(cache, node).filter(({ revision }) => revision < nextJoin);
+  // From here on the nodes would finish the work, should this program die.
+  for (const run of past)
+    await store.attempt({ checks: [unchanged(run.stored.key, run.stored.revision)], writes: [markCutOff(run)] });
   await Promise.all(arenas.map((owner) => store.attempt(planFreeArena(owner))));
   for (const { stored } of past) await store.attempt({ checks: [], writes: [remove(stored.key)] });
-  return arenas.map(idOf);
+  return arenas.map(idOf).sort((a, b) => a - b);
 }
 
 function planShutOut(cache: Cache, run: KnownRun): Plan {

@@ -29,7 +29,12 @@ export interface Visit {
 export const visitorName = ({ random }: Runtime): string => `ctl+${random.bytes(6).toString('hex')}`;
 
 /** All the keys of a visit hang on one lease, so that none is left behind however the program ends. */
-export async function visit<T>(parent: Runtime, etcd: Etcd, format: Format, work: (visit: Visit) => Promise<T>): Promise<T> {
+export async function visit<T>(
+  parent: Runtime,
+  etcd: Etcd,
+  format: Format,
+  work: (visit: Visit) => Promise<T>,
+): Promise<T> {
   const runtime = lifetimeWithin(parent);
   const lease = await takeLease(runtime, etcd, LEASE_TTL_MS);
   try {
@@ -55,9 +60,13 @@ async function arrive(runtime: Runtime, etcd: Etcd, lease: Lease): Promise<Sessi
       ...Committer.opening(writer),
     ].map((write) => ({ ...write, lease: lease.lease }));
     // Once the first copy has landed, no late one may set the markers back.
-    const request = txn([absent(keys.slot(timeSlot)), absent(keys.generation(writer.node))], puts, [get(keys.slot(timeSlot))]);
+    const request = txn([absent(keys.slot(timeSlot)), absent(keys.generation(writer.node))], puts, [
+      get(keys.slot(timeSlot)),
+    ]);
     const { succeeded, revision, results } = await patiently(runtime, () => etcd.txn(request));
-    const slot: { lease?: LeaseId; revision: Revision } | undefined = succeeded ? { ...lease, revision } : results[0]!.found[0];
+    const slot: { lease?: LeaseId; revision: Revision } | undefined = succeeded
+      ? { ...lease, revision }
+      : results[0]!.found[0];
     if (slot?.lease === lease.lease) return { ...writer, ...lease, timeSlot, joined: slot.revision };
   }
 }
@@ -74,7 +83,11 @@ function withLeasedMarkers(etcd: Etcd, { node, lease }: Session): Etcd {
 }
 
 /** Waits for the nodes to do something. False if the time ran out. */
-export async function waitUntil({ runtime }: Visit, timeoutMs: number, isDone: () => boolean | Promise<boolean>): Promise<boolean> {
+export async function waitUntil(
+  { runtime }: Visit,
+  timeoutMs: number,
+  isDone: () => boolean | Promise<boolean>,
+): Promise<boolean> {
   for (const startMs = runtime.clock.monotonicMs(); !(await isDone()); await sleep(runtime, POLL_MS)) {
     if (runtime.clock.monotonicMs() - startMs > timeoutMs) return false;
   }

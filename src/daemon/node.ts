@@ -26,7 +26,8 @@ export class Node {
       } catch (error) {
         this.runtime.signal.throwIfAborted();
         if (!(error instanceof Ended)) throw error;
-        if (run && (stop.aborted || run.draining.aborted)) throw new Refusal(`could not publish and leave: ${error.message}`);
+        if (run && (stop.aborted || run.draining.aborted))
+          throw new Refusal(`could not publish and leave: ${error.message}`);
         if (stop.aborted) return;
         this.runtime.log.warn({ cause: error.message }, 'fenced itself; joining again');
         this.runtime.meter.count('selfFenced');

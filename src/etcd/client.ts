@@ -125,7 +125,9 @@ export class EtcdClient implements Etcd {
   health(): Promise<MemberHealth[]> {
     const ask = async ({ endpoint, maintenance }: Member): Promise<MemberHealth> => {
       try {
-        const { errors, version, header, leader, dbSize, dbSizeInUse } = await maintenance.status(within(HEALTH_TIMEOUT_MS));
+        const { errors, version, header, leader, dbSize, dbSizeInUse } = await maintenance.status(
+          within(HEALTH_TIMEOUT_MS),
+        );
         const problems = errors.map((error) => error.trim());
         const isLeader = leader === header.member_id;
         return { endpoint, problems, version, isLeader, fileBytes: Number(dbSize), usedBytes: Number(dbSizeInUse) };

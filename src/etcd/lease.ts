@@ -34,7 +34,7 @@ export function keepLease(holder: Lifetime, etcd: Etcd, { lease, leaseTtlMs, lea
   }
 
   async function renew(): Promise<void> {
-    for (let restMs = intervalMs; ; ) {
+    for (let restMs = intervalMs; ;) {
       await sleep(holder, restMs);
       const sentMs = clock.monotonicMs();
       try {

@@ -26,7 +26,10 @@ export class Member {
   readonly maintenance: MaintenanceClient;
   private readonly pool: ConnectionPool;
 
-  constructor(readonly endpoint: string, { tls, login }: EtcdAccess) {
+  constructor(
+    readonly endpoint: string,
+    { tls, login }: EtcdAccess,
+  ) {
     this.pool = new ConnectionPool({
       hosts: endpoint,
       // With no root certificate, gRPC trusts the system's.

@@ -49,7 +49,9 @@ export class BlockUsage {
   }
 
   private async reload(): Promise<Revision> {
-    const { lease, revision } = await patiently(this.runtime, () => holdHistory(this.etcd, this.node, LONGEST_SCAN_SECONDS));
+    const { lease, revision } = await patiently(this.runtime, () =>
+      holdHistory(this.etcd, this.node, LONGEST_SCAN_SECONDS),
+    );
     const { found } = await patiently(this.runtime, () => this.etcd.get({ ...get(FORMAT), revision }));
     this.format = grown(this.format, found[0]);
     this.hasDamage = false;

@@ -18,7 +18,11 @@ const FULL_SHARE = 0.8;
 export const isNearlyFull = (usedBytes: number, quotaBytes: number): boolean => usedBytes >= quotaBytes * FULL_SHARE;
 
 /** Keeps nodes from compacting past `revision` while the lease lasts. A scan may outlast what a filling etcd keeps. */
-export async function holdHistory(etcd: Etcd, reader: string, ttlSeconds: number): Promise<{ lease: LeaseId; revision: Revision }> {
+export async function holdHistory(
+  etcd: Etcd,
+  reader: string,
+  ttlSeconds: number,
+): Promise<{ lease: LeaseId; revision: Revision }> {
   const lease = await etcd.grantLease(ttlSeconds);
   try {
     return { lease, revision: (await etcd.txn(txn([], [put(scan(reader), EMPTY, lease)]))).revision };

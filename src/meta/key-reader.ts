@@ -1,4 +1,13 @@
-import { EtcdError, isFault, type Etcd, type Get, type Key, type KeyRange, type KeyValue, type Revision } from '../etcd/etcd.js';
+import {
+  EtcdError,
+  isFault,
+  type Etcd,
+  type Get,
+  type Key,
+  type KeyRange,
+  type KeyValue,
+  type Revision,
+} from '../etcd/etcd.js';
 import { dropLease, keepLease } from '../etcd/lease.js';
 import { patiently } from '../etcd/patience.js';
 import { get, txn, under } from '../etcd/requests.js';
@@ -38,7 +47,10 @@ export class KeyReader {
   /** What each of a few requests finds, all at the one revision that is returned. */
   async read(requests: readonly Get[]): Promise<{ revision: Revision; found: (readonly KeyValue[])[] }> {
     const { revision } = this.reading;
-    const request = txn([], requests.map((one) => ({ ...one, revision })));
+    const request = txn(
+      [],
+      requests.map((one) => ({ ...one, revision })),
+    );
     const answer = await patiently(this.runtime, () => this.etcd.txn(request));
     const found = answer.results.map((result) => result.found);
     await this.count(found.reduce((sum, { length }) => sum + Math.max(1, length), 0));
@@ -61,9 +73,11 @@ export class KeyReader {
   async *scan(range: Required<KeyRange>, hasLargeValues = false): AsyncGenerator<readonly KeyValue[], void> {
     const { revision, pageKeys } = this.reading;
     const limit = hasLargeValues ? Math.min(pageKeys, LARGE_VALUES_PAGE_KEYS) : pageKeys;
-    for (let { key } = range, stem = ''; key < range.end; ) {
+    for (let { key } = range, stem = ''; key < range.end;) {
       const end = endOfStem(stem, range.end);
-      const { found, more } = await patiently(this.runtime, () => this.etcd.get({ op: 'get', key, end, revision, limit }));
+      const { found, more } = await patiently(this.runtime, () =>
+        this.etcd.get({ op: 'get', key, end, revision, limit }),
+      );
       await this.count(found.length);
       yield found;
       const last = found.at(-1)?.key;

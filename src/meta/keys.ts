@@ -72,7 +72,6 @@ export const run = (node: string, generation: number): Key => `run:${node}/${gen
 export const SLOTS = 'slot:';
 export const slot = (index: number): Key => `slot:${index}`;
 
-export const PENDING_FENCES = 'fence_pending:';
 export const fencePending = (node: string): Key => `fence_pending:${node}`;
 export const FENCE_CLAIMS = 'fence_claim:';
 export const fenceClaim = (node: string): Key => `fence_claim:${node}`;

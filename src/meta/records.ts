@@ -101,13 +101,13 @@ export function decodeExtent(stored: KeyValue, deviceBytes: number): StoredExten
 
 /** An extent, wherever it claims to lie. */
 export function parseExtent({ key, value, revision }: KeyValue): StoredExtent {
-    const fields = EXTENT.exec(value.toString());
-    if (!fields) throw new Error('not five numbers and a node');
-    const numbers = fields.slice(1, 6).map(Number) as [number, number, number, number, number];
-    const [offset, diskOffset, length, generation, sequence] = numbers;
-    const chunk = chunkOf(key);
-    if (![chunk, offset + length, generation, sequence].every(Number.isSafeInteger))
-      throw new Error('a number is too large');
-    if (length === 0) throw new Error('it has no length');
-    return { offset, diskOffset, length, generation, sequence, node: fields[6]!, chunk, stamp: revision };
+  const fields = EXTENT.exec(value.toString());
+  if (!fields) throw new Error('not five numbers and a node');
+  const numbers = fields.slice(1, 6).map(Number) as [number, number, number, number, number];
+  const [offset, diskOffset, length, generation, sequence] = numbers;
+  const chunk = chunkOf(key);
+  if (![chunk, offset + length, generation, sequence].every(Number.isSafeInteger))
+    throw new Error('a number is too large');
+  if (length === 0) throw new Error('it has no length');
+  return { offset, diskOffset, length, generation, sequence, node: fields[6]!, chunk, stamp: revision };
 }

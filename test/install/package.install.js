@@ -54,7 +54,10 @@ test("npm pack's tarball installs with no registry, and serves", async (t) => {
 });
 
 test('a git URL installs globally, and serves', async (t) => {
-  await assertServesGlobally(t, await install(t, `npm install --global --prefix "$PWD/my prefix" "git+file://$PWD/clone"`));
+  await assertServesGlobally(
+    t,
+    await install(t, `npm install --global --prefix "$PWD/my prefix" "git+file://$PWD/clone"`),
+  );
 });
 
 test('a git URL installs into a project, and serves', async (t) => {

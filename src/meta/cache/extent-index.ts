@@ -27,7 +27,8 @@ export class ExtentIndex implements Index {
     for (const [index, { key, current }] of changes.entries()) {
       this.damage?.delete(key);
       try {
-        if (current) this.extents.add(succeeding(earlier[index], decodeExtent(current, this.filesystem.format.deviceBytes)));
+        if (current)
+          this.extents.add(succeeding(earlier[index], decodeExtent(current, this.filesystem.format.deviceBytes)));
       } catch (error) {
         (this.damage ??= new Map()).set(key, error);
       }

@@ -1,0 +1,39 @@
+import { Option } from 'commander';
+import { visit, visitorName, type Visit } from '../../cluster/visit.js';
+import { Cache, CACHE_LIMITS } from '../../meta/cache/cache.js';
+import { withSnapshot, type KeyReader } from '../../meta/key-reader.js';
+import * as values from '../values.js';
+import type { Context } from './command.js';
+import { counted } from './output.js';
+
+// The three ways in which a command gets at the store.
+
+/** For a few records, as they are now. It writes nothing to etcd. */
+export async function cacheOf({ runtime, etcd, format }: Context): Promise<Cache> {
+  const cache = new Cache(runtime, etcd, format, CACHE_LIMITS);
+  await cache.start();
+  return cache;
+}
+
+/** For many records, all of one revision. */
+export async function reading<T>(
+  context: Context,
+  doing: string,
+  work: (snapshot: KeyReader) => Promise<T>,
+): Promise<T> {
+  const { runtime, etcd, progress } = context;
+  let keysRead = 0;
+  const onRead = (count: number): void => progress.show(`${doing}: ${counted((keysRead += count), 'key')} read`);
+  return withSnapshot(runtime, etcd, { reader: visitorName(runtime), onRead }, work);
+}
+
+/** For changes. */
+export function visiting<T>({ runtime, etcd, format }: Context, work: (visit: Visit) => Promise<T>): Promise<T> {
+  return visit(runtime, etcd, format, work);
+}
+
+export function timeoutOption(byDefault: string): Option {
+  return new Option('--timeout <duration>', 'how long to wait for the nodes')
+    .argParser(values.durationMs)
+    .default(values.durationMs(byDefault), byDefault);
+}

@@ -1,0 +1,19 @@
+import type { Command } from 'commander';
+import { drain } from '../../cluster/drain.js';
+import * as values from '../values.js';
+import { timeoutOption, visiting } from './access.js';
+import { examples, reporting } from './command.js';
+
+export function defineDrain(command: Command): void {
+  command
+    .description('have a node publish its data, give up its locks and arenas, leave, and exit')
+    .argument('<node>', "the node's ID", values.nodeId)
+    .addOption(timeoutOption('1m'));
+  examples(command, 'drain b', 'drain b --timeout 5m');
+  reporting(command, async (context) => {
+    const node = command.processedArgs[0] as string;
+    context.progress.show(`Waiting for ${node} to leave`);
+    await visiting(context, (visit) => drain(visit, node, command.opts<{ timeout: number }>().timeout));
+    return { json: { node }, text: `Node ${node} has left.` };
+  });
+}

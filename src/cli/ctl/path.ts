@@ -1,0 +1,58 @@
+import { checkName, DOT, DOT_DOT } from '../../fs/paths.js';
+import type { Cache } from '../../meta/cache/cache.js';
+import { FsError, type Errno } from '../../meta/fs-error.js';
+import { ROOT_INO, type Ino, type Name } from '../../meta/keys.js';
+import { entryAt } from '../../meta/plans/remove.js';
+import { printable, Refusal } from '../../runtime/refusal.js';
+
+const EXPLANATIONS: Partial<Record<Errno, string>> = {
+  ENOENT: 'no such file or directory',
+  ESTALE: 'no such file or directory',
+  ENOTDIR: 'not a directory',
+  ENAMETOOLONG: 'a name has more than 255 bytes',
+  EINVAL: 'not a valid name',
+  ENODATA: 'no such attribute',
+  E2BIG: 'a value may have up to 65,536 bytes',
+  ENOSPC: 'etcd is nearly full',
+};
+
+/** An argument as bytes. `\xNN` stands for any byte, so that whatever is printed can be typed. */
+export function bytesOf(argument: string): Name {
+  return Buffer.from(argument)
+    .toString('latin1')
+    .replace(/\\x([0-9a-f]{2})/gi, (_, hex: string) => String.fromCharCode(parseInt(hex, 16))) as Name;
+}
+
+/** A path from the filesystem's root. Symlinks are not followed. */
+export class Path {
+  private readonly names: Name[];
+
+  constructor(argument: string) {
+    this.names = (bytesOf(argument).split('/') as Name[]).filter((name) => name !== '' && name !== DOT);
+  }
+
+  /** Printable. */
+  get text(): string {
+    return printable(`/${this.names.join('/')}`);
+  }
+
+  /** Runs `work` on the inode that is there. An error of the filesystem becomes a line that names the path. */
+  async use<T>(cache: Cache, work: (ino: Ino) => Promise<T>): Promise<T> {
+    try {
+      return await work(await this.resolve(cache));
+    } catch (error) {
+      if (!(error instanceof FsError)) throw error;
+      throw new Refusal(`${this.text}: ${EXPLANATIONS[error.errno] ?? error.message}`);
+    }
+  }
+
+  private resolve(cache: Cache): Promise<Ino> {
+    return cache.read((view) =>
+      this.names.reduce((directory, name) => {
+        checkName(name);
+        view.directory(directory);
+        return (name === DOT_DOT ? view.parent(directory) : entryAt(view, { directory, name })).ino;
+      }, ROOT_INO),
+    );
+  }
+}

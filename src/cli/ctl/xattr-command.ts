@@ -1,0 +1,118 @@
+import { createReadStream } from 'node:fs';
+import { buffer } from 'node:stream/consumers';
+import type { Command } from 'commander';
+import { InodeLocks } from '../../cluster/inode-locks.js';
+import { etcdQuotaBytes } from '../../cluster/runs.js';
+import type { Visit } from '../../cluster/visit.js';
+import { patiently } from '../../etcd/patience.js';
+import type { Caller } from '../../fs/caller.js';
+import { Xattrs } from '../../fs/xattrs.js';
+import { FsError } from '../../meta/fs-error.js';
+import { isNearlyFull } from '../../meta/history.js';
+import type { Ino } from '../../meta/keys.js';
+import { MAX_VALUE_BYTES, PUBLISH_XATTR } from '../../meta/plans/xattr.js';
+import { messageOf, printable, Refusal } from '../../runtime/refusal.js';
+import { visiting } from './access.js';
+import { examples, reporting, type Context, type Report } from './command.js';
+import { bytesOf, Path } from './path.js';
+
+/** Whoever can reach etcd can do anything. */
+const ROOT: Caller = { uid: 0, gid: 0, groups: [], root: [], assertCurrent: () => undefined };
+
+export function defineXattr(command: Command): void {
+  command.description('read and change extended attributes, which NFSv3 cannot');
+  examples(command, 'xattr set /f user.colour blue', 'xattr list /f', `xattr set /f ${PUBLISH_XATTR}`);
+  const define = (name: string, description: string): Command =>
+    command.command(name).description(description).argument('<path>', "from the filesystem's root");
+  defineGet(define('get', "print an attribute's value").argument('<name>'));
+  defineSet(define('set', 'set an attribute').argument('<name>').argument('[value]'));
+  defineList(define('list', "list a file's attributes"));
+  defineRemove(define('remove', 'remove an attribute').argument('<name>'));
+}
+
+function defineGet(command: Command): void {
+  examples(command, 'xattr get /f user.colour', 'xattr get /f user.icon > icon.png');
+  reporting(command, (context) =>
+    withXattrs(context, command, async (xattrs, ino) => {
+      const name = bytesOf(command.args[1]!);
+      const value = await xattrs.get(ROOT, ino, name);
+      const text = process.stdout.isTTY ? printable(value.toString('latin1')) : value;
+      return { json: { ino, name: printable(name), base64: value.toString('base64') }, text };
+    }),
+  );
+}
+
+function defineSet(command: Command): void {
+  command.option('--file <file>', 'take the value from a file');
+  examples(
+    command,
+    'xattr set /f user.colour blue',
+    'xattr set /f user.icon --file icon.png',
+    `xattr set /f ${PUBLISH_XATTR}`,
+  );
+  reporting(command, async (context) => {
+    const name = bytesOf(command.args[1]!);
+    const value = await valueOf(command.args[2], command.opts<{ file?: string }>().file);
+    return withXattrs(context, command, async (xattrs, ino) => {
+      await xattrs.set(ROOT, ino, name, value);
+      return { json: { ino, name: printable(name) }, text: '' };
+    });
+  });
+}
+
+function defineList(command: Command): void {
+  examples(command, 'xattr list /f');
+  reporting(command, (context) =>
+    withXattrs(context, command, async (xattrs, ino) => {
+      const names = (await xattrs.list(ROOT, ino)).map(printable);
+      return { json: names, text: names.join('\n') };
+    }),
+  );
+}
+
+function defineRemove(command: Command): void {
+  examples(command, 'xattr remove /f user.colour');
+  reporting(command, (context) =>
+    withXattrs(context, command, async (xattrs, ino) => {
+      const name = bytesOf(command.args[1]!);
+      await xattrs.set(ROOT, ino, name, undefined);
+      return { json: { ino, name: printable(name) }, text: '' };
+    }),
+  );
+}
+
+async function valueOf(text: string | undefined, file: string | undefined): Promise<Buffer> {
+  if (file === undefined) return Buffer.from(text ?? '');
+  if (text !== undefined) throw new Refusal('give a value or --file, not both');
+  // `end` is inclusive, which is one byte more than fits, and enough to refuse it.
+  return buffer(createReadStream(file, { end: MAX_VALUE_BYTES })).catch((error: unknown) => {
+    throw new Refusal(`cannot read ${file}: ${messageOf(error)}`);
+  });
+}
+
+function withXattrs(
+  context: Context,
+  command: Command,
+  work: (xattrs: Xattrs, ino: Ino) => Promise<Report>,
+): Promise<Report> {
+  return visiting(context, async (visit) => {
+    const xattrs = await xattrsOf(visit);
+    return new Path(command.args[0]!).use(visit.store.cache, (ino) => work(xattrs, ino));
+  });
+}
+
+/** A visitor has nothing of its own to publish. It has a node do so as a reading peer does: by asking for the lock. */
+async function xattrsOf({ runtime, etcd, store, session }: Visit): Promise<Xattrs> {
+  const locks = new InodeLocks(runtime, store, session);
+  const usedBytes = await patiently(runtime, () => etcd.usedBytes());
+  const requireRoom = (): void => {
+    if (isNearlyFull(usedBytes, etcdQuotaBytes(store.cache) ?? Infinity)) throw new FsError('ENOSPC');
+  };
+  const recall = async (ino: Ino): Promise<void> => {
+    if (!locks.hasForeignWriter(ino)) return;
+    const lock = locks.name(ino, 'shared');
+    await locks.acquire(lock);
+    await locks.release(lock);
+  };
+  return new Xattrs(store, { requireRoom }, { release: () => Promise.resolve() }, { recall });
+}

@@ -1,0 +1,225 @@
+import assert from 'node:assert/strict';
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import { uint64 } from '../check/harness.js';
+import { ctlFor, ETCFSCTL } from '../support/etcfsctl.js';
+import { gate, startFilesystem } from '../support/in-process.js';
+import { checkStore } from '../support/invariants.js';
+import { eventually, launch, requireTool, run, scratch, wholeFile } from '../support/system.js';
+
+const MIB = 1 << 20;
+const shared = wholeFile();
+const { server, raw, format, addNode } = await startFilesystem(shared);
+const node = await addNode('a', { scrubKeysPerSecond: 100_000 });
+const ctl = ctlFor(shared, server);
+const ODD_NAME = 'caf\xc3\xa9 \x1b[2J\xff\\';
+const ODD_TEXT = 'caf\\xc3\\xa9 \\x1b[2J\\xff\\x5c';
+
+const home = await node.mkdir('home');
+const [ann, bob] = [await node.mkdir('ann', home), await node.mkdir('bob', home)];
+const [sparse, linked] = [await node.create('sparse', ann), await node.create('linked', ann)];
+const odd = await node.create(ODD_NAME, bob);
+await node.write(sparse, 0, 'start');
+await node.write(sparse, 2 * MIB, 'end');
+await node.write(linked, 0, Buffer.alloc(5000));
+await node.set(linked, { mode: 0o4754, uid: 7, gid: 8, mtime: { seconds: 86_400, nanos: 5 } });
+for (const directory of [ann, bob])
+  await node.fs.namespace.link(await node.caller(), linked, { directory, name: 'twin' });
+await node.fs.namespace.create(await node.caller(), {
+  place: { directory: bob, name: 'to' },
+  type: 0o120000,
+  attributes: {},
+  target: Buffer.from('../ann'),
+});
+
+test('every command has examples in its help, and the exit statuses are told', async () => {
+  const { stdout } = await ctl.run('--help');
+  assert.match(stdout, /Exit status:\n {2}0 .*\n {2}1 .*\n {2}2 /);
+  const commands = stdout
+    .split('Commands:')[1]
+    .split('\n\n')[0]
+    .match(/(?<=^ {2})(?!help)[a-z]+/gm);
+  assert.equal(commands.length, 14);
+  const { Command } = await import('commander');
+  for (const name of commands) {
+    const [define] = Object.entries(await import(`#etcfs/cli/ctl/${name}-command.js`)).flatMap(([key, value]) =>
+      /^define/.test(key) ? value : [],
+    );
+    const command = new Command(name);
+    define(command);
+    for (const each of [command, ...command.commands]) {
+      let help = '';
+      each.configureOutput({ writeOut: (text) => (help += text) }).outputHelp();
+      assert.match(help, new RegExp(`Examples:\\n {2}etcfsctl ${name}`), each.name());
+    }
+  }
+});
+
+test('ls shows a directory with no mount, and names as text that it takes back', async () => {
+  const listed = await ctl.json('ls', '/home/bob');
+  assert.deepEqual(
+    listed.map(({ name, type, target }) => [name, type, target]),
+    [
+      [ODD_TEXT, 'regular', undefined],
+      ['to', 'symlink', '../ann'],
+      ['twin', 'regular', undefined],
+    ],
+  );
+  const text = await ctl.text('ls', 'home/ann/../bob/');
+  assert.match(text, new RegExp(`^${linked} +-rwsr-xr-- +3 +7 +8 +5000 +1970-01-02T00:00:00Z +twin$`, 'm'));
+  assert.match(text, /^\d+ +l.* to -> \.\.\/ann$/m);
+  assert.match(text, /^[ -~\n]*$/);
+  assert.equal((await ctl.json('ls', `/home/bob/${ODD_TEXT}`))[0].ino, odd);
+});
+
+test('stat shows attributes and extents', async () => {
+  const { ino, size, allocatedBytes, extents } = await ctl.json('stat', '/home/ann/sparse');
+  const diskOffsets = [...(await raw.all(`extent:${sparse}/`)).values()].map((value) => +`${value}`.split(',')[1]);
+  assert.deepEqual([ino, size, allocatedBytes], [sparse, 2 * MIB + 3, 8192]);
+  assert.deepEqual(extents, [
+    { offset: 0, length: 5, diskOffset: diskOffsets[0], arena: 0, node: 'a', generation: 1, sequence: 1 },
+    { offset: 2 * MIB, length: 3, diskOffset: diskOffsets[1], arena: 0, node: 'a', generation: 1, sequence: 2 },
+  ]);
+  assert.match(
+    await ctl.text('stat', '/home/ann/twin'),
+    /^Mode +4754 .*^Modified +1970-01-02T00:00:00\.000000005Z$.*^OFFSET.*^0 +5000 /ms,
+  );
+});
+
+test('a bad path is one line', async () => {
+  assert.equal(await ctl.refusal('stat', '/home/nobody'), '/home/nobody: no such file or directory');
+  assert.equal(await ctl.refusal('du', '/home/bob/to/sparse'), '/home/bob/to/sparse: not a directory');
+});
+
+test('du counts a file with several names once in each tree', async () => {
+  assert.deepEqual(await ctl.json('du', '/home', '/home/ann', '/home/bob', '/home/ann/twin'), [
+    { path: '/home', bytes: 2 * MIB + 5009, allocatedBytes: 16_384, inodes: 6, damaged: 0 },
+    { path: '/home/ann', bytes: 2 * MIB + 5003, allocatedBytes: 16_384, inodes: 2, damaged: 0 },
+    { path: '/home/bob', bytes: 5006, allocatedBytes: 8192, inodes: 3, damaged: 0 },
+    { path: '/home/ann/twin', bytes: 5000, allocatedBytes: 8192, inodes: 1, damaged: 0 },
+  ]);
+});
+
+test('quotas are soft, and a file linked into two roots counts against both', async () => {
+  await ctl.text('quota', 'set', '/home/ann', '--bytes', '2M');
+  await ctl.text('quota', 'set', '/home/bob', '--inodes', '3');
+  assert.deepEqual((await ctl.json('quota', 'set', '/home/ann', '--inodes', '9')).limit, { bytes: 2 * MIB, inodes: 9 });
+  await node.write(sparse, 0, 'still writable');
+  const { status, stdout } = await ctl.run('--json', 'quota', 'list');
+  assert.deepEqual(
+    [status, JSON.parse(stdout).map(({ path, usage, isOver }) => [path, usage.bytes, usage.inodes, isOver])],
+    [
+      2,
+      [
+        ['/home/ann', 2 * MIB + 5003, 2, true],
+        ['/home/bob', 5006, 3, false],
+      ],
+    ],
+  );
+  await ctl.text('quota', 'remove', '/home/ann');
+  assert.match(await ctl.text('quota', 'list'), /^SIZE .*\n4\.9 KiB +none +3 +3 +ok +\/home\/bob\n$/);
+  assert.equal(await ctl.refusal('quota', 'set', '/home/ann/twin', '--inodes', '1'), '/home/ann/twin: not a directory');
+});
+
+test('xattr keeps bytes exactly, within the limits, and a node sees the change at once', async (t) => {
+  const file = join(scratch(t), 'value');
+  const value = Buffer.from(Array.from({ length: 65_536 }, (_, index) => index % 251));
+  writeFileSync(file, value);
+  await assert.rejects(node.fs.xattrs.get(await node.caller(), odd, 'user.big'), { errno: 'ENODATA' });
+  const path = `/home/bob/${ODD_TEXT}`;
+  await Promise.all([
+    ctl.text('xattr', 'set', path, 'user.big', '--file', file),
+    ctl.text('xattr', 'set', path, 'trusted.a', 'blue'),
+  ]);
+  assert.deepEqual(await node.fs.xattrs.get(await node.caller(), odd, 'user.big'), value);
+  assert.equal((await ctl.json('xattr', 'get', path, 'user.big')).base64, value.toString('base64'));
+  assert.equal(await ctl.text('xattr', 'get', path, 'trusted.a'), 'blue');
+  await ctl.text('xattr', 'remove', path, 'user.big');
+  assert.deepEqual(await ctl.json('xattr', 'list', path), ['trusted.a']);
+  assert.match(await ctl.refusal('xattr', 'set', path, 'user.big', '--file', '/dev/zero'), /up to 65,536 bytes$/);
+});
+
+test('setting user.etcfs.publish has the writer publish and give up its lock, which locks shows', async () => {
+  const file = await node.create('unpublished');
+  const flush = gate();
+  node.deviceTaps.flush = (real) => flush.pass().then(real);
+  await node.write(file, 0, 'pending', false);
+  const publishing = ctl.text('xattr', 'set', '/unpublished', 'user.etcfs.publish');
+  await eventually('the recall', async () => (await raw.keys(`lock_want:${file}/`)).length > 0);
+  const lock = (await ctl.json('locks')).inodeLocks.find(({ ino }) => ino === file);
+  assert.deepEqual(
+    [lock.mode, lock.holders, lock.waiters.map((name) => name.slice(0, 4))],
+    ['exclusive', ['a'], ['ctl+']],
+  );
+  assert.deepEqual(await raw.keys(`extent:${file}/`), []);
+  flush.open();
+  await publishing;
+  delete node.deviceTaps.flush;
+  const families = ['extent', 'lock', 'xattr'].map((family) => raw.keys(`${family}:${file}/`));
+  assert.deepEqual(await Promise.all(families), [[`extent:${file}/0`], [], []]);
+});
+
+test('status and arenas show a healthy cluster', async () => {
+  const { uuid, etcd, nodes, fences, space, problems } = await ctl.json('status');
+  const usedBytes = 6 * 4096;
+  assert.deepEqual([uuid, nodes.map((member) => member.node), fences, problems], [format.uuid, ['a'], [], []]);
+  assert.deepEqual(space, { totalBytes: 64 * MIB, usedBytes, freeBytes: 64 * MIB - usedBytes, quarantinedBytes: 0 });
+  assert.deepEqual([etcd.quotaBytes, etcd.members[0].isLeader, etcd.usedBytes > 0], [2 ** 31, true, true]);
+  assert.match(await ctl.text('arenas'), /^0 +owned +a +24\.0 KiB +16\.0 MiB +\[\.{20}\] 0%$/m);
+});
+
+test('damage shows in scrub, status, ls and fsck, until a repair that tells its plan first', async () => {
+  await raw.plant({ [`dirent:${ann}/gone\x1b`]: uint64(999), [`dirent:${ann}/sparse`]: null });
+  const scrub = await ctl.run('scrub', '--now');
+  assert.equal(scrub.status, 2);
+  assert.match(scrub.stdout, /^2 findings in 9 inodes, by a at .*^dangling-entry +dirent:\d+\/gone\\x1b /ms);
+  const [status, ls, fsck] = await Promise.all([
+    ctl.run('status'),
+    ctl.run('ls', '/home/ann'),
+    ctl.run('--json', 'fsck'),
+  ]);
+  assert.deepEqual([status.status, ls.status, fsck.status], [2, 2, 2]);
+  assert.match(status.stdout, /^PROBLEM: the last scrub had 2 findings/m);
+  assert.match(ls.stdout, /^\? .* gone\\x1b \(its inode is gone\)$/m);
+  assert.deepEqual(
+    JSON.parse(fsck.stdout).findings.map(({ rule, path, repair }) => [rule, path, repair]),
+    [
+      ['unreachable-inode', null, `name it #${sparse} in lost+found`],
+      ['dangling-entry', '/home/ann/gone\\x1b', 'remove the entry'],
+    ],
+  );
+  const repair = await ctl.text('fsck', '--repair');
+  assert.match(
+    repair,
+    /^Plan, from revision \d+:\ndangling-entry: .*^Plan, .*^unreachable-inode: .*^Made 2 repairs\. .*: sound\.$/ms,
+  );
+  assert.deepEqual([`${await node.read(sparse, 2 * MIB)}`, await raw.keys('scrub:')], ['end', []]);
+  checkStore(await raw.all());
+});
+
+test('long work shows progress on a terminal, and clears it', async (t) => {
+  requireTool('script', "Debian's bsdutils");
+  const { stdout } = await run(t, 'script', [
+    '-qec',
+    `${ETCFSCTL} --etcd-endpoints ${server.endpoints[0]} fsck`,
+    '/dev/null',
+  ]);
+  assert.match(stdout.replaceAll('\r\x1b[K', '|'), /^\|Checking: \d+ keys read.*\|Checked \d+ inodes/);
+});
+
+test('no key of etcfsctl is without a lease, and none is left when it is interrupted', async (t) => {
+  const own = async () =>
+    (await raw.client.getAll().exec()).kvs.filter(({ key, value }) => `${key} ${value}`.includes('ctl+'));
+  assert.deepEqual(await own(), []);
+  const measuring = gate();
+  node.deviceTaps.remeasure = measuring.pass;
+  const grow = launch(t, ETCFSCTL, ['--etcd-endpoints', server.endpoints[0], 'grow']);
+  await measuring.reached;
+  const leases = (await own()).map(({ lease }) => lease);
+  assert.deepEqual([leases.length, new Set(leases).size, leases.includes('0')], [5, 1, false]);
+  assert.deepEqual(await raw.keys('membership:'), ['membership:a']);
+  assert.deepEqual([await grow.stop('SIGINT'), grow.stderr], [1, 'etcfsctl: did not finish: it was interrupted\n']);
+  measuring.open();
+  assert.deepEqual(await own(), []);
+});
