@@ -4,7 +4,7 @@ import type { Command } from 'commander';
 import { dev, type DevNode } from '../daemon/dev.js';
 import { parseExports } from '../nfs/export-syntax.js';
 import { pathText } from '../nfs/exports.js';
-import { localAddress, mountOptions, mountSource } from '../nfs/mount-options.js';
+import { localAddress, mountSource } from '../nfs/mount-options.js';
 import type { Address } from '../runtime/network.js';
 import { arenaOption } from './device-options.js';
 import { exportOption } from './nfs-options.js';
@@ -59,8 +59,8 @@ export function defineDev(command: Command): void {
     });
 }
 
-function mountAdvice({ id, child, port }: DevNode, host: string, path: string): string {
+function mountAdvice({ id, child, port, mountOptions }: DevNode, host: string, path: string): string {
   const server = localAddress({ host, port });
-  const command = `sudo mount -t nfs -o ${mountOptions(server)} ${mountSource(server, path)} /mnt`;
+  const command = `sudo mount -t nfs -o ${mountOptions} ${mountSource(server, path)} /mnt`;
   return `Mount node ${id} (process ${child.pid}) with:\n  ${command}`;
 }

@@ -1,5 +1,6 @@
 import { on } from 'node:events';
 import type { Command, Option } from 'commander';
+import { linuxHost } from '../cluster/host.js';
 import type { NfsOptions } from '../daemon/nfs-service.js';
 import { parseExports, readExportsFile } from '../nfs/export-syntax.js';
 import type { Export } from '../nfs/exports.js';
@@ -40,5 +41,13 @@ export async function nfsOptions(flags: NfsFlags): Promise<NfsOptions> {
     flags.exports === undefined
       ? parseExports(flags.export ?? [DEFAULT_EXPORT])
       : parseExports(flags.export ?? [], await readExportsFile(flags.exports));
-  return { listen: flags.listen, exports: await loadExports(), loadExports, reloads, groups: flags.groups };
+  const { machine, boot } = (await linuxHost()).process;
+  return {
+    listen: flags.listen,
+    exports: await loadExports(),
+    loadExports,
+    reloads,
+    groups: flags.groups,
+    host: { machine, boot },
+  };
 }

@@ -7,6 +7,7 @@ import { formatAddress, type Address } from '../runtime/network.js';
 import { messageOf, Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { deferred, ending } from '../runtime/waiting.js';
+import { HOW_TO_MOUNT } from './announcement.js';
 import { Child } from './child.js';
 import { withEtcd } from './connect.js';
 import { startDevEtcd } from './dev-etcd.js';
@@ -29,6 +30,7 @@ export interface DevNode {
   readonly id: string;
   readonly child: Child;
   readonly port: number;
+  readonly mountOptions: string;
 }
 
 /** Runs etcd and some nodes on a sparse file, all kept under one directory, until `stop` aborts. */
@@ -104,14 +106,18 @@ async function startNode(
   ];
   const ready = deferred<number>();
   let serving = false;
+  let mountOptions = '';
   const child = new Child(process.execPath, [...args, ...exports.flatMap((line) => ['--export', line])], (line) => {
-    const entry = line.startsWith('{') ? (JSON.parse(line) as { msg: string; address: string }) : undefined;
+    const entry = line.startsWith('{')
+      ? (JSON.parse(line) as { msg: string; address: string; options: string })
+      : undefined;
     // A refusal to start is not passed on, since it becomes our own.
     if (entry || serving) process.stderr.write(`${line}\n`);
+    if (entry?.msg === HOW_TO_MOUNT) mountOptions = entry.options;
     if (entry?.msg !== SERVING) return;
     serving = true;
     ready.resolve(Number(entry.address.split(':').at(-1)));
   });
   void child.exited.then(() => ready.reject(new Refusal(child.lastWords.replace(/^etcfs: /, ''))));
-  return { id, child, port: await ready.promise };
+  return { id, child, port: await ready.promise, mountOptions };
 }

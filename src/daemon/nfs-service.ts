@@ -5,10 +5,16 @@ import { Handles } from '../nfs/handles.js';
 import { MountProgram } from '../nfs/mount-program.js';
 import { NfsProgram } from '../nfs/nfs-program.js';
 import { ServerGroups } from '../nfs/server-groups.js';
+import type { LocalHost } from '../nlm/holding.js';
+import { startLockManager } from '../nlm/lock-manager.js';
+import { isLoopback } from '../rpc/addresses.js';
+import { DatagramServer } from '../rpc/datagram-server.js';
+import type { Peer } from '../rpc/message.js';
 import { RpcServer } from '../rpc/server.js';
 import type { Address } from '../runtime/network.js';
 import { Refusal } from '../runtime/refusal.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { Announcement } from './announcement.js';
 import type { Run } from './run.js';
 import type { Service } from './service.js';
 
@@ -20,11 +26,14 @@ export interface NfsOptions {
   readonly reloads: AsyncIterator<unknown>;
   /** Who says which groups a user is in. */
   readonly groups: 'client' | 'server';
+  readonly host: LocalHost;
 }
 
-/** NFS and MOUNT, on one port. */
+/** NFS, MOUNT, NLM and NSM, on one port. All but NFS answer on UDP too. */
 export class NfsService implements Service {
   readonly server: RpcServer;
+  private readonly datagrams: DatagramServer;
+  private readonly announcement: Announcement;
   private readonly exports: ExportTable;
   private readonly groups: ServerGroups | undefined;
 
@@ -33,33 +42,51 @@ export class NfsService implements Service {
     private readonly options: NfsOptions,
   ) {
     this.server = new RpcServer(runtime);
+    this.datagrams = new DatagramServer(runtime, this.server);
+    this.announcement = new Announcement(runtime);
     this.exports = new ExportTable(runtime);
     this.groups = options.groups === 'server' ? new ServerGroups(runtime) : undefined;
     inBackground(this.exports.replace(options.exports));
   }
 
   /** Resolves to the address bound. */
-  listen(): Promise<Address> {
+  async listen(): Promise<Address> {
+    const address = await this.server.listen(this.options.listen);
+    await this.datagrams.listen(address);
+    await this.announcement.start(address);
     inBackground(this.reloadExports());
-    return this.server.listen(this.options.listen);
+    return { host: this.options.listen.host, port: address.port };
   }
 
-  serve({ fs, store: { format } }: Run): void {
+  serve({ lifetime, fs, store }: Run): void {
     const { log, clock } = this.runtime;
-    const admission = new Admission(clock, fs, new Handles(format.secret), this.exports, this.groups);
-    this.server.serve([new NfsProgram(log, admission, format), new MountProgram(log, admission)]);
+    const { datagrams, announcement } = this;
+    const admission = new Admission(clock, fs, new Handles(store.format.secret), this.exports, this.groups);
+    const onMount = async ({ address, called }: Peer): Promise<void> => {
+      if (isLoopback(address) || address === called) await announcement.mounting();
+    };
+    const companions = [
+      new MountProgram(log, admission),
+      ...startLockManager(lifetime, { store, admission, datagrams, host: this.options.host, statd: announcement }),
+    ];
+    this.server.serve([new NfsProgram(log, admission, store.format, onMount), ...companions]);
+    datagrams.serve(companions);
   }
 
   drain(): Promise<void> {
+    this.datagrams.serve(undefined);
     return this.server.drain();
   }
 
   hangUp(): void {
+    this.datagrams.serve(undefined);
     this.server.hangUp();
   }
 
-  close(): void {
+  async close(): Promise<void> {
     this.server.close();
+    this.datagrams.close();
+    await this.announcement.close();
   }
 
   private async reloadExports(): Promise<void> {

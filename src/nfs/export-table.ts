@@ -9,6 +9,7 @@ import { HostNames } from './host-names.js';
 export interface Served extends Export {
   /** What all its handles begin with. */
   readonly prefix: Buffer;
+  readonly names: (address: string) => Promise<boolean>;
   /** The rule that lets a client use it, if any does. */
   readonly ruleFor: (peer: Pick<Peer, 'address' | 'port'>) => Promise<Rule | undefined>;
 }
@@ -26,6 +27,12 @@ export class ExportTable {
   /** `prefix` has its bytes one to a character. */
   find(prefix: string): Served | undefined {
     return this.byPrefix.get(prefix);
+  }
+
+  /** Whether any export has a rule for the address. */
+  async names(address: string): Promise<boolean> {
+    for (const served of this.all) if (await served.names(address)) return true;
+    return false;
   }
 
   /** Takes effect at once, and resolves when the host names have been looked up. */
@@ -50,6 +57,12 @@ export class ExportTable {
       const rule = await matching.get(peer.address);
       return rule?.secure && !isPrivileged(peer) ? undefined : rule;
     };
-    return { path, rules, prefix: handlePrefix(path), ruleFor };
+    return {
+      path,
+      rules,
+      prefix: handlePrefix(path),
+      names: async (address) => (await matching.get(address)) !== undefined,
+      ruleFor,
+    };
   }
 }

@@ -1,3 +1,4 @@
+import { isWildcard } from '../rpc/addresses.js';
 import type { Address } from '../runtime/network.js';
 
 /** Only a node on this port makes itself known on the portmapper's. */
@@ -9,12 +10,12 @@ export const NFS_PORT = 2049;
  */
 export function mountOptions({ host, port }: Address, isAnnounced = port === NFS_PORT): string {
   if (isAnnounced) return 'vers=3';
-  return `vers=3,${host.includes(':') ? 'proto=tcp6' : 'tcp'},port=${port},mountport=${port},nolock`;
+  return `vers=3,${host.includes(':') && !isWildcard(host) ? 'proto=tcp6' : 'tcp'},port=${port},mountport=${port},nolock`;
 }
 
 /** The address by which a node's own host reaches it. */
 export const localAddress = ({ host, port }: Address): Address => ({
-  host: host === '0.0.0.0' || host === '::' ? '127.0.0.1' : host,
+  host: isWildcard(host) ? '127.0.0.1' : host,
   port,
 });
 

@@ -7,14 +7,15 @@ import type { Admission } from './admission.js';
 import { MOST_PATH_BYTES, pathText, splitPath } from './exports.js';
 import { Status, statusOf } from './status.js';
 
+export const MOUNT = { number: 100_005, version: 3 } as const;
 /** The list of mounts is only a hint, so the oldest make room. */
 const MOST_MOUNTS_LISTED = 1024;
 
 /** MOUNT version 3, RFC 1813 appendix I. */
 export class MountProgram implements Program {
   readonly name = 'mount';
-  readonly number = 100_005;
-  readonly version = 3;
+  readonly number = MOUNT.number;
+  readonly version = MOUNT.version;
   readonly procedures: Program['procedures'] = [
     NULL_PROCEDURE,
     { name: 'mnt', handle: (call, reply) => this.mount(call, reply) },

@@ -1,7 +1,7 @@
 import type { Logger } from 'pino';
 import type { Format } from '../meta/format.js';
 import { FsError } from '../meta/fs-error.js';
-import { NULL_PROCEDURE, type Call, type Handler, type Program } from '../rpc/message.js';
+import { NULL_PROCEDURE, type Call, type Handler, type Peer, type Program } from '../rpc/message.js';
 import { messageOf } from '../runtime/refusal.js';
 import { identify, type Admission } from './admission.js';
 import { readHandle } from './codec.js';
@@ -10,6 +10,8 @@ import * as listings from './listing-procedures.js';
 import * as names from './name-procedures.js';
 import { Body, type Context, type Procedure, type Reply } from './procedure.js';
 import { Status, statusOf } from './status.js';
+
+export const NFS = { number: 100_003, version: 3 } as const;
 
 /** In the order of their numbers, from 1. */
 const PROCEDURES: Readonly<Record<string, Procedure>> = {
@@ -39,18 +41,21 @@ const PROCEDURES: Readonly<Record<string, Procedure>> = {
 /** NFS version 3, RFC 1813. */
 export class NfsProgram implements Program {
   readonly name = 'nfs';
-  readonly number = 100_003;
-  readonly version = 3;
+  readonly number = NFS.number;
+  readonly version = NFS.version;
   readonly procedures: Program['procedures'];
 
+  /** Linux asks for FSINFO before a mount returns, and `onMount` is awaited then. */
   constructor(
     private readonly log: Logger,
     private readonly admission: Admission,
     format: Format,
+    onMount: (peer: Peer) => Promise<void> = () => Promise.resolve(),
   ) {
     const fsid = Buffer.from(format.uuid.replaceAll('-', ''), 'hex').subarray(0, 8);
     const handler = (procedure: Procedure, index: number): Handler => {
       return async (call, xdr) => {
+        if (procedure === files.fsinfo) await onMount(call.exchange.peer);
         const { status, write } = await this.carryOut(procedure, index + 1, call);
         write(new Body(xdr.uint32(status), fsid));
       };

@@ -39,8 +39,13 @@ export class Connection {
     private readonly socket: Socket,
     private readonly owner: Owner,
   ) {
-    const address = plainAddress(socket.remoteAddress);
-    this.peer = { address, port: socket.remotePort ?? 0, isGone: () => socket.destroyed };
+    this.peer = {
+      address: plainAddress(socket.remoteAddress),
+      port: socket.remotePort ?? 0,
+      transport: 'tcp',
+      called: plainAddress(socket.localAddress),
+      isGone: () => socket.destroyed,
+    };
     socket.on('error', () => socket.destroy());
     socket.on('drain', () => this.pump()).on('close', () => this.pump());
     socket.on('end', () => {

@@ -1,4 +1,5 @@
 import type { Runtime } from '../runtime/runtime.js';
+import type { Transport } from './addresses.js';
 import { FramingError } from './record-marking.js';
 import { XdrError, XdrReader, XdrWriter } from './xdr.js';
 
@@ -9,7 +10,14 @@ const CALL = 0;
 const REPLY = 1;
 const ACCEPTED = 0;
 const DENIED = 1;
-const Accept = { success: 0, noProgram: 1, wrongVersion: 2, noProcedure: 3, garbageArguments: 4 } as const;
+const Accept = {
+  success: 0,
+  noProgram: 1,
+  wrongVersion: 2,
+  noProcedure: 3,
+  garbageArguments: 4,
+  systemError: 5,
+} as const;
 const Denial = { wrongRpcVersion: 0, authentication: 1 } as const;
 const BAD_CREDENTIAL = 1;
 
@@ -26,11 +34,14 @@ export interface UnixCredential {
   readonly groups: readonly number[];
 }
 
-/** The other end of a connection. */
+/** Where a call came from. */
 export interface Peer {
   /** An IPv4 client has its dotted form, also on an IPv6 socket. */
   readonly address: string;
   readonly port: number;
+  readonly transport: Transport;
+  /** The address of ours that it called. */
+  readonly called: string;
   readonly isGone: () => boolean;
 }
 
@@ -73,6 +84,9 @@ export interface Program {
   /** By procedure number. */
   readonly procedures: Readonly<Record<number, Procedure>>;
 }
+
+/** Thrown by a handler, to answer as if there were no such procedure. */
+export class Unavailable extends Error {}
 
 /** Number 0 of every program. */
 export const NULL_PROCEDURE: Procedure = { name: 'null', handle: () => undefined };
@@ -121,6 +135,7 @@ async function carryOut(
     return reply;
   } catch (error) {
     if (error instanceof XdrError) return accepted(xid, Accept.garbageArguments);
+    if (error instanceof Unavailable) return accepted(xid, Accept.noProcedure);
     throw error;
   }
 }
@@ -153,3 +168,36 @@ const replyTo = (xid: number): XdrWriter => new XdrWriter().uint32(0).uint32(xid
 const accepted = (xid: number, status: number): XdrWriter =>
   replyTo(xid).uint32(ACCEPTED).uint32(AUTH_NULL).uint32(0).uint32(status);
 const denied = (xid: number, reason: number): XdrWriter => replyTo(xid).uint32(DENIED).uint32(reason);
+
+export const failedReply = (xid: number): XdrWriter => accepted(xid, Accept.systemError);
+/** A message without the room for its record mark. */
+export const datagramOf = (message: XdrWriter): Buffer => Buffer.concat(message.parts()).subarray(4);
+export const xidOf = (record: Buffer): number | undefined => (record.length < 4 ? undefined : record.readUInt32BE());
+export const isReply = (record: Buffer): boolean => record.length >= 8 && record.readUInt32BE(4) === REPLY;
+
+/** A procedure of another server. */
+export interface Remote {
+  readonly program: number;
+  readonly version: number;
+  readonly procedure: number;
+}
+
+/** A call from root, up to its arguments. It begins with room for its record mark. */
+export function callTo({ program, version, procedure }: Remote, xid: number): XdrWriter {
+  const message = new XdrWriter().uint32(0).uint32(xid).uint32(CALL).uint32(RPC_VERSION);
+  const root = new XdrWriter().uint32(0).string('etcfs').uint32(0).uint32(0).uint32(0);
+  message.uint32(program).uint32(version).uint32(procedure);
+  return message.uint32(AUTH_UNIX).opaque(Buffer.concat(root.parts())).uint32(AUTH_NULL).uint32(0);
+}
+
+/** The result in a reply. Throws `XdrError` if it has none. */
+export function resultOf(record: Buffer): XdrReader {
+  const reply = new XdrReader(record.subarray(4));
+  if (reply.uint32() !== REPLY || reply.uint32() !== ACCEPTED) throw new XdrError('the call was denied');
+  // Its verifier.
+  reply.uint32();
+  reply.opaque(MOST_AUTH_BYTES);
+  const status = reply.uint32();
+  if (status !== Accept.success) throw new XdrError(`the call failed with RPC status ${status}`);
+  return reply;
+}

@@ -1,4 +1,4 @@
-import { createServer, type Server, type Socket } from 'node:net';
+import { createServer, type AddressInfo, type Server, type Socket } from 'node:net';
 import { listen, SOCKET_OPTIONS, type Address } from '../runtime/network.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { deferred, repeat, type Deferred } from '../runtime/waiting.js';
@@ -10,7 +10,7 @@ const BEAT_MS = 100;
 /** A process that misses its beats for this long was busy, or frozen. */
 const BUSY_MS = 150;
 const FROZEN_MS = 500;
-/** A connection accepted this soon after a freeze may have been made during it. */
+/** A connection or datagram taken this soon after a freeze may have come during it. */
 const ACCEPT_QUEUE_MS = 1000;
 
 /** ONC RPC on one TCP port. Between runs of the node it accepts connections, and lets their calls wait. */
@@ -28,17 +28,19 @@ export class RpcServer implements Owner {
     inBackground(repeat(runtime, BEAT_MS, () => void this.beat()));
   }
 
-  /** Resolves to the address bound, which tells the port if 0 was asked for. */
-  listen(address: Address): Promise<Address> {
+  /** Resolves to the address bound, with no host name or port 0 left in it. */
+  async listen(address: Address): Promise<Address> {
     this.server = createServer({ ...SOCKET_OPTIONS, allowHalfOpen: true }, (socket) => this.accept(socket));
     this.server.maxConnections = MOST_CONNECTIONS;
-    return listen(this.runtime, this.server, address);
+    const { port } = await listen(this.runtime, this.server, address);
+    return { host: (this.server.address() as AddressInfo).address, port };
   }
 
   accept(socket: Socket): void {
     const nowMs = this.beat();
     const connection = new Connection(this.runtime, socket, this);
-    if (nowMs - this.freeze.endMs < ACCEPT_QUEUE_MS) connection.backlog.stalled(this.freeze.sinceMs, nowMs);
+    const sinceMs = this.frozenSinceMs(nowMs);
+    if (sinceMs !== undefined) connection.backlog.stalled(sinceMs, nowMs);
     this.connections.add(connection);
     socket.on('close', () => this.connections.delete(connection));
     connection.serve(this.programs);
@@ -54,6 +56,12 @@ export class RpcServer implements Owner {
       for (const { backlog } of this.connections) backlog.unwatched(nowMs);
     }
     return nowMs;
+  }
+
+  /** When the last freeze began, if something that came at `arrivedMs` may have sat through it. */
+  frozenSinceMs(arrivedMs: number): number | undefined {
+    this.beat();
+    return arrivedMs - this.freeze.endMs < ACCEPT_QUEUE_MS ? this.freeze.sinceMs : undefined;
   }
 
   serve(programs: readonly Program[] | undefined): void {

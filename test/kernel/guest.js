@@ -1,10 +1,11 @@
 import assert from 'node:assert/strict';
 import { existsSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { eventually, launch, repository, requireTool, run, scratch } from '../support/system.js';
+import { cleanup, eventually, launch, repository, requireTool, run, scratch } from '../support/system.js';
 
 /** This side of the guests' bridge, in the namespace that test/kernel/run has made. */
 export const HOST = '192.0.2.1';
+export const FLOATING = '192.0.2.100';
 const LIMIT_MS = 900_000;
 
 export async function shell(t, script) {
@@ -26,13 +27,40 @@ export async function folderWithTree(t) {
   return folder;
 }
 
+/** Starts a node on port 2049 of a host of its own, which is 192.0.2.`number` on the guests' bridge. */
+export async function addHost(t, addNode, id, number, args = []) {
+  const address = `192.0.2.${number}`;
+  await shell(
+    t,
+    `ip netns add ${id}
+    ip link add guestlink${id} type veth peer name eth0 netns ${id} && ip link set guestlink${id} master guestbr up
+    ip -n ${id} addr add ${address}/24 dev eth0 && ip -n ${id} link set eth0 up`,
+  );
+  cleanup(t, () => shell(t, `ip link del guestlink${id} && ip netns del ${id}`));
+  const node = await addNode(id, ['--listen', '0.0.0.0:2049', ...args], ['ip', 'netns', 'exec', id]);
+  const takeFloating = () =>
+    shell(
+      t,
+      `ip -n ${id} addr add ${FLOATING}/24 dev eth0; ip netns exec ${id} busybox arping -qU -c 1 -I eth0 ${FLOATING} || true`,
+    );
+  /** Its clients get no reset. */
+  async function losePower() {
+    await shell(t, `ip link set guestlink${id} down`);
+    await node.process.stop('SIGKILL');
+  }
+  return Object.assign(node, { address, takeFloating, losePower });
+}
+
 /** Boots Linux and runs `script` there. It may call `tell NAME` and `await NAME` to keep step with the test. */
-export function bootGuest(t, folder, script) {
+export function bootGuest(t, folder, script, number = 1) {
   requireTool('qemu-system-x86_64', "Debian's qemu-system-x86");
   const prelude =
     'set -euo pipefail\ntrap \'echo "failed: $BASH_COMMAND"\' ERR\ntell() { : >"/host/$1"; }\nawait() { until [ -e "/host/$1" ]; do sleep 0.2; done; }\n';
-  writeFileSync(join(folder, 'script'), prelude + script);
-  const guest = launch(t, repository('test/tools/linux-guest'), ['script'], { cwd: folder });
+  writeFileSync(join(folder, `script${number}`), prelude + script);
+  const guest = launch(t, repository('test/tools/linux-guest'), [`script${number}`], {
+    cwd: folder,
+    env: { ...process.env, GUEST: number },
+  });
   async function until(what, probe) {
     await eventually(what, async () => guest.status !== undefined || probe(), LIMIT_MS);
     assert(await probe(), guest.stdout + guest.stderr);

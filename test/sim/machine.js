@@ -31,7 +31,7 @@ export class Machine {
     const { sim, name } = this;
     const actor = new Actor();
     const runtime = this.runtime(actor);
-    const nfs = new NfsService(runtime, { exports: EXPORTS });
+    const nfs = new NfsService(runtime, { exports: EXPORTS, host: { machine: name, boot: name } });
     const process = { actor, listener: nfs.server, sockets: new Set(), stop: new AbortController() };
     const pid = this.#processes.push(process);
     const timers = {

@@ -8,8 +8,8 @@ import { HardMount } from './tcp.js';
 export const ETCFS = repository('bin/etcfs');
 export const OPEN_EXPORT = '/ 127.0.0.1(rw,no_root_squash,insecure)';
 
-export function hardMount(t, port) {
-  const transport = new HardMount(port);
+export function hardMount(t, port, options) {
+  const transport = new HardMount(port, options);
   cleanup(t, () => transport.close());
   return new Nfs(transport);
 }

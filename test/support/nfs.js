@@ -51,7 +51,7 @@ const sattr = ({ mode, uid, gid, size, atime, mtime }) => [
   newTime(mtime),
 ];
 
-class Decoder {
+export class Decoder {
   at = 0;
   constructor(bytes) {
     this.bytes = bytes;
@@ -116,9 +116,11 @@ export class Nfs {
     return new Nfs(this.transport, this.user, xid);
   }
 
-  async rpc(program, procedure, args, decode) {
+  async rpc(program, procedure, args, decode, version = 3) {
     const xid = this.xid ?? this.transport.nextXid();
-    const d = new Decoder(await this.transport.call(callMessage({ xid, program, procedure, user: this.user, args })));
+    const d = new Decoder(
+      await this.transport.call(callMessage({ xid, program, version, procedure, user: this.user, args })),
+    );
     assert.deepEqual([d.word(), d.word(), d.word(), d.word(), d.word(), d.word()], [xid, 1, 0, 0, 0, 0]);
     const reply = decode(d);
     assert.equal(d.at, d.bytes.length, 'the reply has bytes left over');

@@ -66,8 +66,8 @@ export class HardMount {
   #connection;
   #closed = false;
 
-  constructor(port) {
-    this.port = port;
+  constructor(port, options) {
+    Object.assign(this, { port, options });
   }
 
   nextXid() {
@@ -76,7 +76,7 @@ export class HardMount {
 
   async call(message) {
     for (let reconnects = 0; ; reconnects++) {
-      const connection = (this.#connection ??= Tcp.open(this.port()));
+      const connection = (this.#connection ??= Tcp.open(this.port(), this.options));
       try {
         return await (await connection).call(message);
       } catch (error) {

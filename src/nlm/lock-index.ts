@@ -1,0 +1,99 @@
+import { ABSENT, type Key, type KeyValue, type Revision } from '../etcd/etcd.js';
+import { FsError } from '../meta/fs-error.js';
+import { partsOf, type Ino } from '../meta/keys.js';
+import { printable } from '../runtime/refusal.js';
+import { decodeHolding, fileKeys, guardKey, sizeOf, type Holding } from './holding.js';
+
+export interface LockedFile {
+  readonly guard: Revision;
+  /** By owner ID. */
+  readonly holdings: ReadonlyMap<string, Holding>;
+  readonly damaged: ReadonlySet<Key>;
+  readonly size: number;
+}
+
+interface Entry extends LockedFile {
+  guard: Revision;
+  readonly holdings: Map<string, Holding>;
+  readonly damaged: Set<Key>;
+  size: number;
+}
+
+const noLocks = (): Entry => ({ guard: ABSENT, holdings: new Map(), damaged: new Set(), size: 0 });
+
+/** The keys under `file_lock:`, decoded and counted. */
+export class LockIndex {
+  private readonly files = new Map<Ino, Entry>();
+  private readonly clientSizes = new Map<string, number>();
+  /** For each owner that waits, the files that it waits for. */
+  private readonly waiters = new Map<string, Set<Ino>>();
+  size = 0;
+
+  get inos(): Ino[] {
+    return [...this.files.keys()];
+  }
+
+  file(ino: Ino): LockedFile {
+    return this.files.get(ino) ?? noLocks();
+  }
+
+  /** For granting. Nothing can be, beside a record that might say otherwise. */
+  soundFile(ino: Ino): LockedFile {
+    const file = this.file(ino);
+    for (const key of file.damaged) throw new FsError('EIO', `damaged record ${printable(key)}`);
+    return file;
+  }
+
+  sizeOfClient(client: string): number {
+    return this.clientSizes.get(client) ?? 0;
+  }
+
+  awaitedBy(ownerId: string): Iterable<Ino> {
+    return this.waiters.get(ownerId) ?? [];
+  }
+
+  apply(key: Key, current: KeyValue | undefined): void {
+    const [number, ownerId = ''] = partsOf(key);
+    const ino = Number(number) as Ino;
+    if (!Number.isSafeInteger(ino) || !key.startsWith(fileKeys(ino))) return;
+    const file = this.files.get(ino) ?? noLocks();
+    if (key === guardKey(ino)) file.guard = current?.revision ?? ABSENT;
+    else {
+      const holding = current && decodedOrNone(current.value);
+      if (current && !holding) file.damaged.add(key);
+      else file.damaged.delete(key);
+      this.replace(ino, file, ownerId, holding);
+    }
+    if (file.guard === ABSENT && file.holdings.size + file.damaged.size === 0) this.files.delete(ino);
+    else this.files.set(ino, file);
+  }
+
+  private replace(ino: Ino, file: Entry, ownerId: string, holding: Holding | undefined): void {
+    const old = file.holdings.get(ownerId);
+    if (old) this.count(file, old, -sizeOf(old));
+    if (holding) this.count(file, holding, sizeOf(holding));
+    if (holding) file.holdings.set(ownerId, holding);
+    else file.holdings.delete(ownerId);
+
+    const awaited = this.waiters.get(ownerId) ?? new Set();
+    if (holding?.waits.length) awaited.add(ino);
+    else awaited.delete(ino);
+    if (awaited.size > 0) this.waiters.set(ownerId, awaited);
+    else this.waiters.delete(ownerId);
+  }
+
+  private count(file: Entry, { owner: { client } }: Holding, change: number): void {
+    file.size += change;
+    this.size += change;
+    this.clientSizes.set(client, this.sizeOfClient(client) + change);
+    if (this.sizeOfClient(client) === 0) this.clientSizes.delete(client);
+  }
+}
+
+function decodedOrNone(value: Buffer): Holding | undefined {
+  try {
+    return decodeHolding(value);
+  } catch {
+    return undefined;
+  }
+}

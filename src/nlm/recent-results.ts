@@ -1,0 +1,29 @@
+import type { Clock } from '../runtime/runtime.js';
+
+const KEPT_MS = 120_000;
+const MOST_KEPT = 16_384;
+
+/**
+ * Gives a copy of a call the result of the first. The store does that only for calls that changed something: without
+ * this, a late copy of a LOCK that was denied could take a lock that its client knows nothing of.
+ */
+export class RecentResults<T> {
+  /** Oldest first. */
+  private readonly entries = new Map<string, { readonly result: Promise<T>; readonly atMs: number }>();
+
+  constructor(private readonly clock: Clock) {}
+
+  once(id: string, work: () => Promise<T>): Promise<T> {
+    const atMs = this.clock.monotonicMs();
+    for (const [oldId, entry] of this.entries) {
+      if (this.entries.size < MOST_KEPT && atMs - entry.atMs < KEPT_MS) break;
+      this.entries.delete(oldId);
+    }
+    const known = this.entries.get(id);
+    if (known) return known.result;
+    const result = work();
+    this.entries.set(id, { result, atMs });
+    result.catch(() => this.entries.delete(id));
+    return result;
+  }
+}

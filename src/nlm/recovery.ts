@@ -1,0 +1,59 @@
+import { noneIfRefused } from '../meta/fs-error.js';
+import { isLoopback } from '../rpc/addresses.js';
+import { printable } from '../runtime/refusal.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { sleep } from '../runtime/waiting.js';
+import type { FileLocks } from './file-locks.js';
+import type { Holding, LocalHost } from './holding.js';
+
+const SWEEP_REST_MS = 1000;
+const FILES_PER_SWEEP = 256;
+
+/** Frees the locks that nobody can release: those of a client's earlier boot, and those of deleted files. */
+export class Recovery {
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly locks: FileLocks,
+    private readonly host: LocalHost,
+  ) {}
+
+  /**
+   * A client says that it has rebooted. Several may share an address, so its name must match too. Locks taken under
+   * its new `state` stay, since the notice may come late.
+   */
+  async rebooted(client: string, name: string, state?: number): Promise<void> {
+    const isDue = ({ owner, state: lockedIn }: Holding): boolean =>
+      owner.client === client &&
+      owner.host?.boot === (isLoopback(client) ? this.host.boot : undefined) &&
+      (name === client || isSameHost(owner.name, name)) &&
+      (state === undefined || lockedIn !== state);
+    const locks = await this.locks.free(isDue);
+    if (locks > 0)
+      this.runtime.log.info({ client, name: printable(name), locks }, 'freed the locks of a client that rebooted');
+  }
+
+  async tend(): Promise<never> {
+    await this.freeEarlierBoots();
+    for (;;) {
+      const { inos } = this.locks.index;
+      do {
+        await sleep(this.runtime, SWEEP_REST_MS);
+        for (const ino of inos.splice(0, FILES_PER_SWEEP)) await this.locks.forgetIfDeleted(ino).catch(noneIfRefused);
+      } while (inos.length > 0);
+    }
+  }
+
+  /** A loopback mount goes down with its node, which needs no notice to know of that. */
+  private async freeEarlierBoots(): Promise<void> {
+    const { machine, boot } = this.host;
+    if (machine === '') return;
+    const locks = await this.locks.free(({ owner: { host } }) => host?.machine === machine && host.boot !== boot);
+    if (locks > 0) this.runtime.log.info({ locks }, 'freed the locks that this host had before it rebooted');
+  }
+}
+
+/** A client's lock daemon and its status monitor may differ on whether its name has a domain. */
+function isSameHost(a: string, b: string): boolean {
+  const [first, second] = [`${a}.`.toLowerCase(), `${b}.`.toLowerCase()];
+  return first.startsWith(second) || second.startsWith(first);
+}

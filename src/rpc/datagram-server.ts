@@ -1,0 +1,157 @@
+import type { RemoteInfo, Socket } from 'node:dgram';
+import { once } from 'node:events';
+import { networkInterfaces } from 'node:os';
+import { formatAddress, type Address } from '../runtime/network.js';
+import { messageOf } from '../runtime/refusal.js';
+import { crash, Ended, inBackground, lifetimeWithin, type Lifetime, type Runtime } from '../runtime/runtime.js';
+import { repeat } from '../runtime/waiting.js';
+import { isLoopback, isWildcard } from './addresses.js';
+import { CallFailed, datagramSocket, Line } from './client.js';
+import { answer, datagramOf, failedReply, isReply, xidOf, type Exchange, type Program } from './message.js';
+import { FramingError } from './record-marking.js';
+import type { RpcServer } from './server.js';
+import type { XdrWriter } from './xdr.js';
+
+const LOOK_EVERY_MS = 500;
+/** Further calls are dropped, and their clients send them again. */
+const MOST_CALLS = 1024;
+/** What RPC libraries take over UDP. It also bounds what a call with a forged address can have sent there. */
+const MOST_DATAGRAM_BYTES = 8800;
+
+const ignore = (): void => undefined;
+
+/**
+ * ONC RPC on the UDP port beside a TCP one. A reply must come from the address that was called, which a wildcard
+ * socket does not tell, so each address of the host gets a socket as it appears.
+ */
+export class DatagramServer {
+  private readonly lifetime: Lifetime;
+  private address: Address | undefined;
+  private hosts: ReadonlySet<string> = new Set();
+  private readonly sockets = new Map<string, Socket>();
+  private readonly warned = new Set<string>();
+  /** With the address that each calls. */
+  private readonly lines = new Map<Line, string>();
+  private programs: readonly Program[] | undefined;
+  private calls = 0;
+
+  /** `owner` counts these calls with its own, and knows when the process was frozen. */
+  constructor(
+    runtime: Runtime,
+    private readonly owner: RpcServer,
+  ) {
+    this.lifetime = lifetimeWithin(runtime);
+  }
+
+  /** `address` is as TCP has bound it. What cannot be bound is logged, and tried again. */
+  async listen(address: Address): Promise<void> {
+    this.address = address;
+    await this.follow(address);
+    inBackground(repeat(this.lifetime, LOOK_EVERY_MS, () => this.follow(address)));
+  }
+
+  /** With no programs, calls are dropped. */
+  serve(programs: readonly Program[] | undefined): void {
+    this.programs = programs;
+  }
+
+  /** Whether calls to this address come here now. */
+  hasAddress(host: string): boolean {
+    return this.hosts.has(host) || (isLoopback(host) && isWildcard(this.address?.host));
+  }
+
+  /** For calls that must come from the listening port. */
+  lineTo(from: string, to: Address): Line {
+    const socket = this.sockets.get(from);
+    if (!socket) throw new CallFailed(`no UDP socket on ${from}`);
+    const send = (message: XdrWriter): void => this.send(from, message, to);
+    const line: Line = new Line(this.lifetime, { isStream: false, send, close: () => this.lines.delete(line) });
+    this.lines.set(line, to.host);
+    return line;
+  }
+
+  close(): void {
+    this.lifetime.end('it was closed');
+    this.keepOnly(new Set());
+  }
+
+  private async follow({ host, port }: Address): Promise<void> {
+    try {
+      this.keepOnly(new Set(isWildcard(host) ? hostAddresses(host === '::') : [host]));
+    } catch (error) {
+      this.warn({ host, port }, error);
+    }
+    await Promise.all(
+      [...this.hosts].filter((one) => !this.sockets.has(one)).map((one) => this.bind({ host: one, port })),
+    );
+  }
+
+  private keepOnly(hosts: ReadonlySet<string>): void {
+    this.hosts = hosts;
+    for (const [host, socket] of this.sockets) {
+      if (hosts.has(host)) continue;
+      this.sockets.delete(host);
+      socket.close();
+    }
+  }
+
+  private async bind(local: Address): Promise<void> {
+    const socket = datagramSocket(local.host);
+    try {
+      await once(socket.bind(local.port, local.host), 'listening');
+    } catch (error) {
+      socket.close();
+      return this.warn(local, error);
+    }
+    socket.on('error', ignore).on('message', (record, from) => this.receive(local, record, from));
+    this.sockets.set(local.host, socket);
+    this.keepOnly(this.hosts);
+  }
+
+  private warn(local: Address, error: unknown): void {
+    if (!this.warned.has(local.host))
+      this.lifetime.log.warn({ address: formatAddress(local), cause: messageOf(error) }, 'cannot listen on UDP');
+    this.warned.add(local.host);
+  }
+
+  private receive(local: Address, record: Buffer, from: RemoteInfo): void {
+    if (isReply(record)) {
+      for (const [line, host] of this.lines) if (host === from.address) line.received(record);
+    } else if (this.programs && this.calls < MOST_CALLS && record.length <= MOST_DATAGRAM_BYTES && from.port !== 0) {
+      void this.handle(this.programs, local, record, from);
+    }
+  }
+
+  private async handle(programs: readonly Program[], local: Address, record: Buffer, from: RemoteInfo): Promise<void> {
+    const { address, port } = from;
+    const untrack = this.owner.track();
+    const arrivedMs = this.owner.beat();
+    const exchange: Exchange = {
+      peer: { address, port, transport: 'udp', called: local.host, isGone: () => false },
+      stalledSinceMs: () => this.owner.frozenSinceMs(arrivedMs),
+      reserve: () => Promise.resolve(),
+    };
+    this.calls++;
+    try {
+      const reply = await answer(this.lifetime, programs, exchange, record);
+      const fits = datagramOf(reply).length <= MOST_DATAGRAM_BYTES;
+      this.send(local.host, fits ? reply : failedReply(xidOf(record)!), { host: address, port });
+    } catch (error) {
+      if (!(error instanceof FramingError || error instanceof Ended)) crash(error);
+    }
+    this.calls--;
+    untrack();
+  }
+
+  private send(from: string, message: XdrWriter, to: Address): void {
+    this.sockets.get(from)?.send(datagramOf(message), to.port, to.host, ignore);
+  }
+}
+
+function hostAddresses(withIPv6: boolean): string[] {
+  return Object.entries(networkInterfaces()).flatMap(([name, entries = []]) =>
+    entries
+      .filter(({ family }) => withIPv6 || family === 'IPv4')
+      .map(({ address, scopeid }) => (scopeid ? `${address}%${name}` : address)),
+  );
+}

@@ -1,0 +1,152 @@
+import assert from 'node:assert/strict';
+import { statSync } from 'node:fs';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import { ETCFS, hardMount, startCluster } from '../support/cluster.js';
+import { startEtcd } from '../support/etcd.js';
+import { checkStore } from '../support/invariants.js';
+import { handleOf, Nfs } from '../support/nfs.js';
+import { Locker, NLM, PORTMAP } from '../support/nlm.js';
+import { requireTool, scratch } from '../support/system.js';
+import { Tcp } from '../support/tcp.js';
+import { addHost, bootGuest, FLOATING, HOST, shell } from './guest.js';
+
+const ROWS = 1000;
+/** Linux asks again after 30 s, so a waiter that woke well before that was called back. */
+const CALLED_BACK_MS = 15_000;
+
+/** `range try|wait FILE START LENGTH [NAME]` takes an fcntl lock, tells NAME, and holds it until NAME-done. */
+const TOOLS = String.raw`
+range() {
+  perl -e '($how, $file, $start, $length, $name) = @ARGV; open F, "+>>", $file or die;
+    fcntl(F, $how eq "try" ? 6 : 7, pack("ssx4qqix4", 1, 0, $start, $length, 0)) or exit($!{EAGAIN} ? 75 : 1);
+    exit unless $name; open T, ">/host/$name";
+    select(undef, undef, undef, 0.2) until -e "/host/$name-done"; open T, ">/host/$name-releasing"' "$@"
+}
+refused() { "$@" && false || [ $? = 75 ]; }
+`;
+
+/** Keeps step with guests through their folder, whose times are the host's. */
+function watching(t, raw, folder, guest) {
+  const timeOf = (name) => statSync(join(folder, name)).mtimeMs;
+  return {
+    blocked: () =>
+      guest.until('a wait', async () => [...(await raw.all('file_lock:')).values()].join().includes('"route"')),
+    async woke(what, released, woke) {
+      await guest.await(woke);
+      const tookMs = timeOf(woke) - timeOf(released);
+      t.diagnostic(`${what} woke after ${Math.round(tookMs)} ms`);
+      assert(tookMs >= 0 && tookMs < CALLED_BACK_MS, `${what} woke after ${tookMs} ms`);
+    },
+  };
+}
+
+test('two Linux clients of two nodes exclude each other, share SQLite, and keep their locks through a failover', async (t) => {
+  requireTool('sqlite3', "Debian's sqlite3");
+  const etcd = await startEtcd(t, { host: HOST });
+  const { addNode, raw } = await startCluster(t, { etcd, nodes: 0, exports: ['/ 192.0.2.0/24(rw,no_root_squash)'] });
+  const metered = ['--metrics-addr', '0.0.0.0:9100'];
+  const [a, b] = [await addHost(t, addNode, 'a', 50, metered), await addHost(t, addNode, 'b', 51, metered)];
+  await a.takeFloating();
+  const folder = scratch(t);
+  const insert = (who) =>
+    `{ echo .timeout 600000; seq ${ROWS} | sed "s/.*/insert into rows values ('${who}', &);/"; } | sqlite3 -bail db`;
+  const one = bootGuest(
+    t,
+    folder,
+    `${TOOLS}
+    rpcbind; mount -t nfs -o vers=3 ${FLOATING}:/ /mnt; cd /mnt
+    exec 9>whole; flock 9; tell flocked
+    await flock-done; tell flock-releasing; exec 9>&-
+    range try parts 10 10 ranged
+    sqlite3 db 'create table rows (who, number)'; tell created; await ready
+    ${insert('one')}
+    tell inserted; await counted
+    exec 9>kept; flock 9; tell holding
+    await moved; tell kept-releasing; flock -u 9
+    await inherited; exec 8>left; flock 8; tell left
+    await reboot; tell rebooting; sm-notify -f; await freed`,
+  );
+  const two = bootGuest(
+    t,
+    folder,
+    `${TOOLS}
+    rpcbind; mount -t nfs ${b.address}:/ /mnt; cd /mnt
+    grep ' /mnt .*vers=3.*local_lock=none' /proc/mounts
+    await flocked; refused flock -nE 75 whole true; refused range try whole 5 1
+    exec 9>whole; flock 9; tell flock-woke; exec 9>&-
+    await ranged; refused range try parts 19 5; refused flock -nE 75 parts true; range try parts 20 5
+    tell range-woke-done; range wait parts 0 11 range-woke
+    await created; tell ready
+    ${insert('two')}
+    await inserted
+    sqlite3 db 'select who, count(distinct number), count(*) from rows group by who; pragma integrity_check'
+    tell counted; await killed; refused flock -nE 75 kept true
+    exec 9>kept; flock 9; tell inherited
+    await left; exec 8>left; flock 8; tell freed`,
+    2,
+  );
+  const { blocked, woke } = watching(t, raw, folder, two);
+  await Promise.all([one.await('flocked'), blocked()]);
+  one.tell('flock-done');
+  await woke('flock', 'flock-releasing', 'flock-woke');
+  await blocked();
+  one.tell('ranged-done');
+  await woke('fcntl', 'ranged-releasing', 'range-woke');
+
+  await Promise.all([one.await('holding'), two.await('counted')]);
+  for (const { address } of [a, b]) {
+    const metrics = await (await fetch(`http://${address}:9100/metrics`)).text();
+    const [, calls] = /_count\{program="nlm",procedure="lock"\} (\d+)/.exec(metrics);
+    assert(Number(calls) > ROWS);
+  }
+  await a.losePower();
+  two.tell('killed');
+  await blocked();
+  await b.takeFloating();
+  one.tell('moved');
+  await two.await('inherited');
+
+  await blocked();
+  one.tell('reboot');
+  await woke('the heir of a rebooted client', 'rebooting', 'freed');
+  await one.finished();
+  assert.match(await two.finished(), new RegExp(`one\\|${ROWS}\\|${ROWS}\ntwo\\|${ROWS}\\|${ROWS}\nok\n`));
+  checkStore(await raw.all());
+});
+
+test("a mount on the node's own host locks through it, with or without rpcbind, and so do remote clients", async (t) => {
+  const [folder, guestAddress] = [scratch(t), '192.0.2.11'];
+  const etcd = await startEtcd(t, { host: HOST });
+  await shell(t, `truncate -s 64M ${folder}/disk`);
+  const { raw } = await startCluster(t, { etcd, nodes: 0, device: join(folder, 'disk') });
+  const round = (name) => `
+    ${ETCFS} serve --etcd-endpoints ${etcd.endpoints} --block-device /host/disk --node-id local --listen 0.0.0.0:2049 \\
+      --lease-ttl 60s --export '/ *(rw,no_root_squash,insecure)' 2>/tmp/${name} &
+    until grep -q serving /tmp/${name}; do kill -0 $! || cat /tmp/${name} /none; sleep 1; done
+    mount -t nfs -o vers=3 127.0.0.1:/ /mnt; exec 9>/mnt/${name}; flock 9; tell ${name}-held
+    await ${name}-seen; flock -u 9; tell ${name}-free
+    await ${name}-taken; flock 9; tell ${name}-woke
+    exec 9>&-; umount /mnt; kill $!; wait $!`;
+  const guest = bootGuest(t, folder, `${round('alone')}\nrpcbind\n${round('beside')}\npidof rpc.statd`);
+  const { blocked, woke } = watching(t, raw, folder, guest);
+
+  for (const name of ['alone', 'beside']) {
+    await guest.await(`${name}-held`);
+    const portmapper = await Tcp.open(111, { host: guestAddress });
+    const port = await new Nfs(portmapper).rpc(PORTMAP, 3, [NLM, 4, 6, 0], (d) => d.word(), 2);
+    portmapper.close();
+    const nfs = hardMount(t, () => port, { host: guestAddress });
+    const [remote, file] = [new Locker(nfs.transport), await handleOf(nfs.lookup(await handleOf(nfs.mount()), name))];
+    assert.equal(await remote.lock(file), 'DENIED');
+    guest.tell(`${name}-seen`);
+    await guest.await(`${name}-free`);
+    assert.equal(await remote.lock(file), 'GRANTED');
+    guest.tell(`${name}-taken`);
+    await blocked();
+    guest.tell(`${name}-releasing`);
+    await remote.unlock(file);
+    await woke(`a local flock (${name})`, `${name}-releasing`, `${name}-woke`);
+  }
+  await guest.finished();
+});
