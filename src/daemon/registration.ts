@@ -74,13 +74,14 @@ export class Registration implements Statd {
       const holder = now.find((other) => isSameService(other, mapping));
       if (holder && (holder.port === mapping.port || isStatds(holder))) continue;
       if (!(await this.claim(rpcbind, mapping, holder)))
-        this.trouble = `rpcbind keeps program ${mapping.program} for another server; only root can take it over`;
+        this.trouble = `rpcbind keeps program ${mapping.program} for another server; taking it over needs CAP_NET_BIND_SERVICE`;
     }
   }
 
   private async claim(rpcbind: Rpcbind, mapping: Mapping, holder: Mapping | undefined): Promise<boolean> {
     this.displaced = this.displaced.filter((other) => !isSameService(other, mapping));
-    if (holder && (await rpcbind.unset(holder))) this.displaced.push(holder);
+    if (holder && ((await rpcbind.unset(holder)) || (await Rpcbind.unsetPrivileged(this.runtime, holder))))
+      this.displaced.push(holder);
     return rpcbind.set(mapping);
   }
 

@@ -95,7 +95,7 @@ export class Callbacks {
   private async askPortmapper(client: string, { transport, called }: Route): Promise<number> {
     const to = { host: client, port: PORTMAP_PORT };
     const line = await (transport === 'udp'
-      ? openDatagrams(this.runtime, called, to)
+      ? openDatagrams(this.runtime, { host: called, port: 0 }, to)
       : openStream(this.runtime, { ...to, localAddress: called }));
     return line.during(async () => {
       const port = await findPort(line, client, NLM.number, NLM.version, transport);

@@ -138,13 +138,13 @@ export async function openStream(runtime: Runtime, options: NetConnectOpts): Pro
 export const datagramSocket = (host: string): DatagramSocket => createSocket(isIPv6(host) ? 'udp6' : 'udp4');
 
 /** From a port of its own. The socket is connected, so it hears at once if nothing listens. */
-export async function openDatagrams(runtime: Runtime, from: string, to: Address): Promise<Line> {
-  const socket = datagramSocket(from);
+export async function openDatagrams(runtime: Runtime, from: Address, to: Address): Promise<Line> {
+  const socket = datagramSocket(from.host);
   const fail = (error: Error | null): void => void (error && line.close(error));
   const send = (message: XdrWriter): void => socket.send(datagramOf(message), fail);
   const line: Line = new Line(runtime, { isStream: false, send, close: () => socket.close() });
   socket.on('error', fail).on('message', (record) => line.received(record));
-  socket.bind(0, from, () => socket.connect(to.port, to.host));
+  socket.bind(from.port, from.host, () => socket.connect(to.port, to.host));
   await line.within(new Promise((resolve) => socket.once('connect', resolve)));
   return line;
 }

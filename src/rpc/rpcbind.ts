@@ -1,10 +1,13 @@
 import type { Runtime } from '../runtime/runtime.js';
-import { openStream, type Line } from './client.js';
-import { findPort, Portmap, PORTMAP, readMapping, writeMapping, type Mapping } from './portmap.js';
+import { noneIfFailed, openDatagrams, openStream, type Line } from './client.js';
+import { findPort, Portmap, PORTMAP, PORTMAP_PORT, readMapping, writeMapping, type Mapping } from './portmap.js';
 
-/** Only here does rpcbind learn who calls, and let root replace the kernel's entries. */
+/** Here rpcbind learns who calls, and lets each user remove its own entries, and root any. */
 const SOCKET = '/run/rpcbind.sock';
 const VERSION = 3;
+const LOOPBACK = '127.0.0.1';
+/** The first that is free will do. No service has them assigned. */
+const PRIVILEGED_PORTS = [814, 815, 816, 817, 818, 819];
 
 /** One connection to the rpcbind of this host. */
 export class Rpcbind {
@@ -12,6 +15,19 @@ export class Rpcbind {
 
   static async use<T>(runtime: Runtime, work: (rpcbind: Rpcbind) => Promise<T>): Promise<T> {
     return (await openStream(runtime, { path: SOCKET })).during((line) => work(new Rpcbind(line)));
+  }
+
+  /**
+   * Removes an entry of root's, such as the kernel's. rpcbind allows that to a privileged port on loopback, so the
+   * right to bind one is enough. False without that right.
+   */
+  static async unsetPrivileged(runtime: Runtime, mapping: Mapping): Promise<boolean> {
+    const to = { host: LOOPBACK, port: PORTMAP_PORT };
+    for (const port of PRIVILEGED_PORTS) {
+      const line = await openDatagrams(runtime, { host: LOOPBACK, port }, to).catch(noneIfFailed);
+      if (line) return line.during(() => new Rpcbind(line).unset(mapping));
+    }
+    return false;
   }
 
   dump(): Promise<Mapping[]> {
@@ -30,7 +46,7 @@ export class Rpcbind {
 
   /** Unlike `dump`, this has rpcbind drop an entry whose server has died. 0 if there is none. */
   tcpPort({ program, version }: Mapping): Promise<number> {
-    return findPort(this.line, '127.0.0.1', program, version, 'tcp');
+    return findPort(this.line, LOOPBACK, program, version, 'tcp');
   }
 
   /** False if another server has the place. */

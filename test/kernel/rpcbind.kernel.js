@@ -2,8 +2,9 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { startCluster } from '../support/cluster.js';
 import { Nfs, opaque } from '../support/nfs.js';
-import { Locker } from '../support/nlm.js';
+import { Locker, NLM, PORTMAP } from '../support/nlm.js';
 import { eventually, launch, requireTool, run, scratch } from '../support/system.js';
+import { Tcp } from '../support/tcp.js';
 import { boundSocket, Udp } from '../support/udp.js';
 import { HOST, shell } from './guest.js';
 
@@ -16,6 +17,18 @@ const OURS = [
   '100024 1 tcp',
   '100024 1 udp',
 ];
+/** As the systemd unit runs a node, and able to open this test's files. */
+const RIGHTS = '+net_bind_service,+dac_override';
+const NOT_ROOT = ['setpriv', '--reuid=65534', `--inh-caps=${RIGHTS}`, `--ambient-caps=${RIGHTS}`, '--pdeathsig=KILL'];
+
+/** What the kernel's lockd does at the host's first mount. */
+async function takeNlmAsRoot() {
+  const socket = await Tcp.open(undefined, { path: '/run/rpcbind.sock' });
+  const change = (procedure, ...texts) =>
+    new Nfs(socket).rpc(PORTMAP, procedure, [NLM, 4, texts.map(opaque)], (d) => d.bool());
+  assert.deepEqual([await change(2, '', '', ''), await change(1, 'tcp', '0.0.0.0.16.0', '')], [true, true]);
+  socket.close();
+}
 
 test('a node registers with a real rpcbind, shares NSM with rpc.statd, and leaves as it found things', async (t) => {
   requireTool('rpcbind', "Debian's rpcbind");
@@ -36,9 +49,12 @@ test('a node registers with a real rpcbind, shares NSM with rpc.statd, and leave
   }
   const rpcbind = await startRpcbind();
   const { addNode } = await startCluster(t, { nodes: 0, exports: ['/ *(ro,insecure)'] });
-  const node = await addNode('a', ['--listen', `${HOST}:2049`]);
+  const node = await addNode('a', ['--listen', `${HOST}:2049`], NOT_ROOT);
   assert.deepEqual([node.logs('mount with')[0].options, await at((port) => port === '2049')], ['vers=3', OURS.join()]);
   assert.match(await shell(t, `showmount -e ${HOST}`), /^\/ \*$/m);
+
+  await takeNlmAsRoot();
+  await weHave("the kernel's entry", OURS);
 
   const second = await addNode('b', ['--listen', '127.0.0.1:2049']);
   assert.equal(await at((port) => port === '2049'), OURS.join());
@@ -49,7 +65,7 @@ test('a node registers with a real rpcbind, shares NSM with rpc.statd, and leave
   await weHave('the entries after a restart of rpcbind', OURS);
 
   await node.process.stop();
-  assert.equal(await at((port) => port !== '111'), '');
+  assert.equal(await at((port) => port !== '111'), '100021 4 tcp');
   const wide = await addNode('c', ['--listen', '0.0.0.0:2049']);
   const states = scratch(t);
   await shell(t, `mkdir ${states}/sm ${states}/sm.bak`);
@@ -64,5 +80,5 @@ test('a node registers with a real rpcbind, shares NSM with rpc.statd, and leave
   const monitor = (name) => new Nfs(udp).rpc(100024, 2, opaque(name), (d) => [d.word(), d.word()][0], 1);
   assert.deepEqual([await monitor('127.0.0.1'), await monitor('192.0.2.9')], [0, 1]);
   await wide.process.stop();
-  assert.equal(await at((port) => port !== '111'), '100024 1 tcp,100024 1 udp');
+  assert.equal(await at((port) => port !== '111'), '100021 4 tcp,100024 1 tcp,100024 1 udp');
 });
