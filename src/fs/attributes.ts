@@ -77,15 +77,16 @@ export class Attributes {
 
   /** Queues the change if it comes down to times, which nobody enforces. */
   private async queueTimes(caller: Caller, file: LockedFile, request: SetAttributes): Promise<Change | undefined> {
-    if (this.files.timeQueueMs === 0) return undefined;
-    // The mode or owner may be as asked only because an earlier copy of this request made it so.
-    const { mode, uid, gid } = request.wanted;
-    if ((mode ?? uid ?? gid) !== undefined && (await this.store.resultOf(caller.id))) return undefined;
+    // A retransmission is left to the commit. Knowing that this is none spares tar a read of etcd for each file.
+    const isFirstCopy = file.isAsCreated;
+    file.isAsCreated = false;
+    if (this.files.timeQueueMs === 0 || !file.mayQueue(caller.id)) return undefined;
+    if (!isFirstCopy && (await this.store.resultOf(caller.id))) return undefined;
     const change = this.store.cache.read((view) => {
       const before = this.files.stat(view, request.ino);
       const update = this.updateFor(caller, before, request);
       if ('mode' in update || 'uid' in update || 'gid' in update) return undefined;
-      file.record([], update);
+      file.queue(caller.id, update);
       this.files.queueTimes(file);
       return { before, after: this.files.stat(view, request.ino) };
     });

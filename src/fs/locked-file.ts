@@ -19,6 +19,8 @@ import type { WriteVerifier } from './write-verifier.js';
 /** Past either of these, a write waits for a publication. */
 const MOST_PENDING_BLOCKS = 32_768;
 const MOST_PENDING_SPANS = 4096;
+/** Each adds a write to the publication. */
+const MOST_QUEUED_REQUESTS = 32;
 
 /** The lock was broken, or went with its file. Work under it starts again from the top. */
 export class LockLost extends Error {}
@@ -39,6 +41,8 @@ export class LockedFile {
   readonly turns = new RangeLock();
   /** The largest size that a reply to a write has shown since the file was last truncated. */
   shownBytes = 0;
+  /** The lock came with the file's create, and no request has tried the queue of times since. */
+  isAsCreated = false;
   private pending = new Unpublished();
   /** What a publication has taken. A commit may name its blocks, so only that publication lets them go. */
   private publishing: Unpublished | undefined;
@@ -90,6 +94,18 @@ export class LockedFile {
     this.pending.times = { ...this.pending.times, ...times };
   }
 
+  /** Whether a change of times may be queued for a request: there is room, and no copy of it is queued already. */
+  mayQueue(request: string | undefined): boolean {
+    const queued = [...this.pending.requests, ...(this.publishing?.requests ?? [])];
+    return request === undefined || (this.pending.requests.length < MOST_QUEUED_REQUESTS && !queued.includes(request));
+  }
+
+  /** The request is recorded as carried out when the times are published. */
+  queue(request: string | undefined, times: Times): void {
+    this.record([], times);
+    if (request !== undefined) this.pending.requests.push(request);
+  }
+
   /** Afterwards all that was recorded before the call is durable, or the verifier has changed. */
   publish(): Promise<void> {
     return this.publications.join();
@@ -117,8 +133,9 @@ export class LockedFile {
     try {
       if (changes.spans.size > 0) await disk.flush();
       changes.flushed = true;
+      const ahead = { requests: changes.requests, result: this.lock.ino };
       do {
-        const { plan, outcome } = await store.commit((view) => this.planStep(view, changes));
+        const { plan, outcome } = await store.commit((view) => this.planStep(view, changes), ahead);
         allocator.settle(changes.remove(0, blockCeil(plan.reached)), outcome!.revision);
       } while (changes.spans.size > 0);
     } catch (error) {

@@ -93,7 +93,7 @@ export class LockedFiles {
     if (this.tenures.has(ino)) throw counterTooLow(ino);
     const lock = this.locks.name(ino, 'exclusive');
     const created = create(this.locks.plan(lock));
-    this.begin(lock, () => created);
+    this.begin(lock, () => created).file.isAsCreated = true;
     return created;
   }
 

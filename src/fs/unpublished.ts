@@ -10,6 +10,8 @@ export class Unpublished {
   readonly spans = new SpanList<StampedSpan>();
   /** Set by every change. */
   times: Times | undefined;
+  /** The IDs of the requests that set those times. */
+  readonly requests: string[] = [];
   blockCount = 0;
   /** Whether its blocks are known to be durable. */
   flushed = false;

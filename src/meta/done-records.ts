@@ -42,6 +42,12 @@ export class DoneRecords {
     return { checks: [absent(keys.done(request))], writes: [put(keys.done(request), encodeUint64(result), lease)] };
   }
 
+  /** What a transaction adds for requests that were answered ahead of it. */
+  async planAnswered(requests: readonly string[], result: Ino): Promise<Plan> {
+    const record = async (request: string): Promise<Plan> => DoneRecords.plan(request, result, await this.lease());
+    return { checks: [], writes: (await Promise.all(requests.map(record))).flatMap(({ writes }) => writes) };
+  }
+
   /** The lease for one more record. */
   lease(): Promise<LeaseId> {
     const nowMs = this.runtime.clock.monotonicMs();

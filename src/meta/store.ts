@@ -34,6 +34,12 @@ export type Answered<P extends Plan> = { readonly result: Ino } & (
   Committed<P> | { readonly plan?: undefined; readonly outcome?: undefined }
 );
 
+/** Requests that have had their answer already. The commit records them as carried out. */
+export interface AnsweredAhead {
+  readonly requests: readonly string[];
+  readonly result: Ino;
+}
+
 /** The metadata, as one run of a node reads and changes it. */
 export class Store {
   readonly cache: Cache;
@@ -74,11 +80,12 @@ export class Store {
   }
 
   /** Plans and commits, again and again until the checks hold or the planner throws. */
-  async commit<P extends Plan>(planner: Planner<P>): Promise<Committed<P>> {
+  async commit<P extends Plan>(planner: Planner<P>, ahead?: AnsweredAhead): Promise<Committed<P>> {
     for (let attempt = 0; ; attempt++) {
+      const records = ahead?.requests.length ? await this.done.planAnswered(ahead.requests, ahead.result) : undefined;
       const plan = await this.cache.read((view) => planner(view, attempt > 0));
       if (plan.writes.length === 0) return { plan, outcome: undefined };
-      const outcome = await this.attempt(plan);
+      const outcome = await this.attempt(records ? combine(plan, records) : plan);
       if (outcome.applied) return { plan, outcome };
       await backOff(this.run, attempt);
     }

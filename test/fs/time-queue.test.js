@@ -61,3 +61,15 @@ test("publishing keeps a peer's link, and does not take the ctime back", async (
   const { after } = await node.commit(ino);
   assert.deepEqual([after.nlink, after.size, after.mtime, after.ctime], [2, 4, THEN, ctime]);
 });
+
+test('each queued request is carried out once, however many there are', async () => {
+  const node = await addNode('once', { timeQueueMs: NEVER_MS });
+  const ino = await node.create('once');
+  const touch = async (seconds) =>
+    node.fs.attributes.set(await node.caller({ id: `touch${seconds}` }), {
+      ino,
+      wanted: { mtime: { seconds, nanos: 0 } },
+    });
+  for (let seconds = 0; seconds < 40; seconds++) await touch(seconds);
+  for (let seconds = 38; seconds >= 0; seconds--) assert.equal((await touch(seconds)).after.mtime.seconds, 39);
+});

@@ -265,6 +265,7 @@ test('a retransmission gets its first answer and does nothing, also after a rest
     (client) => client.rmdir(directory, 'd'),
     (client) => client.setattr(file, { size: 0 }),
     (client) => client.setattr(file, { mode: 0o600, mtime: 5n }),
+    (client) => client.setattr(file, { atime: 6n, mtime: 6n }),
     (client) => client.create(directory, 'file', { guarded: false, size: 0 }),
   ];
   const sendAll = () => inParallel(calls.length, 1, (index) => handleOf(calls[index](nfs.withXid(index + 1))));
