@@ -28,6 +28,11 @@ export interface Listing {
 /** Makes a test that is asked about each name in turn, and says whether it still fits in the page. */
 export type PageBudget = () => (name: Name) => boolean;
 
+export interface Search {
+  readonly root: readonly Name[];
+  readonly mayPass: (directory: Inode) => boolean;
+}
+
 /** Looks names up and lists them. */
 export class Directories {
   constructor(
@@ -35,12 +40,17 @@ export class Directories {
     private readonly meter: Meter,
   ) {}
 
-  /** A `searcher` must have the right to search each directory on the way down from its root. */
-  resolve(path: readonly Name[], searcher?: Caller): Promise<Ino> {
+  /** The directory at a path. A `search` must pass each directory on the way down from its root. */
+  resolve(path: readonly Name[], search?: Search): Promise<Ino> {
     return this.cache.read((view) => {
-      for (let depth = searcher?.root.length ?? Infinity; depth < path.length; depth++)
-        requireRights(searcher!, view.directory(resolveDirectory(view, path.slice(0, depth))).value, EXECUTE);
-      return resolveDirectory(view, path);
+      const top = search?.root.length ?? path.length;
+      return path.slice(top).reduce(
+        (directory, name) => {
+          if (!search!.mayPass(view.directory(directory).value)) throw new FsError('EACCES');
+          return resolveDirectory(view, [name], directory);
+        },
+        resolveDirectory(view, path.slice(0, top)),
+      );
     });
   }
 

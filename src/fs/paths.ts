@@ -21,12 +21,12 @@ export function checkOwnName(name: Name, ifDots: Errno): void {
   if (isDots(name)) throw new FsError(ifDots);
 }
 
-/** The directory at a path from the root. Symlinks are not followed. */
-export function resolveDirectory(view: View, path: readonly Name[]): Ino {
+/** The directory at a path. Symlinks are not followed. */
+export function resolveDirectory(view: View, path: readonly Name[], from = ROOT_INO): Ino {
   const ino = path.reduce((directory, name) => {
     checkName(name);
     return entryAt(view, { directory, name }).ino;
-  }, ROOT_INO);
+  }, from);
   view.directory(ino);
   return ino;
 }

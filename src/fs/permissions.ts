@@ -24,6 +24,8 @@ export function rightsOf(who: Credentials, inode: Inode): number {
   return (inode.mode >> shift) & 7;
 }
 
+export const maySearch = (who: Credentials, directory: Inode): boolean => (rightsOf(who, directory) & EXECUTE) !== 0;
+
 export function requireRights(who: Credentials, inode: Inode, rights: number): void {
   if ((rightsOf(who, inode) & rights) !== rights) throw new FsError('EACCES');
 }

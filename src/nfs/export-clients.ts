@@ -6,6 +6,8 @@ const HOST_NAME = /^[\w-]+(\.[\w-]+)*\.?$/;
 const WILDCARD = /^([\w.*?-]|\[[!^]?[\w-]+\])+$/;
 /** A name has a letter. What has none is an address, mistyped or with a wildcard. */
 const NUMERIC = /^[\d.*?[\]-]*\d[\d.*?[\]-]*$/;
+/** What MOUNT can carry. */
+const MOST_CLIENT_CHARACTERS = 255;
 const Rank = { anyone: 0, wildcard: 1, widestNetwork: 2, name: 200, address: 201 } as const;
 
 /** A set of clients, as exports(5) names one. */
@@ -21,6 +23,7 @@ export interface Clients {
 
 export function parseClients(text: string, refuse: (why: string) => never): Clients {
   const wrong = (why: string): never => refuse(`${JSON.stringify(text)} ${why}`);
+  if (text.length > MOST_CLIENT_CHARACTERS) refuse(`a client is longer than ${MOST_CLIENT_CHARACTERS} characters`);
   if (text === '*') return { text, rank: Rank.anyone, matches: () => true };
   if (text.startsWith('@')) wrong('is a netgroup, which is not supported; list its hosts');
   if (text.startsWith('gss/')) wrong('needs Kerberos, which is not supported');

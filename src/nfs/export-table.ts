@@ -17,8 +17,11 @@ export interface Served extends Export {
 /** The exports in force. A call keeps the rule that admitted it, and the next call sees a replacement. */
 export class ExportTable {
   private byPrefix = new Map<string, Served>();
+  private readonly hosts: HostNames;
 
-  constructor(private readonly runtime: Runtime) {}
+  constructor(private readonly runtime: Runtime) {
+    this.hosts = new HostNames(runtime.clock);
+  }
 
   get all(): Served[] {
     return [...this.byPrefix.values()];
@@ -37,8 +40,9 @@ export class ExportTable {
 
   /** Takes effect at once, and resolves when the host names have been looked up. */
   async replace(exports: readonly Export[]): Promise<void> {
-    const hosts = new HostNames(this.runtime.clock);
-    const served = exports.map((entry) => this.serve(entry, hosts));
+    const { hosts } = this;
+    hosts.expire();
+    const served = exports.map((entry) => this.serve(entry));
     this.byPrefix = new Map(served.map((entry) => [entry.prefix.toString('latin1'), entry]));
     const names = new Set(exports.flatMap(({ rules }) => rules.flatMap(({ clients }) => clients.hostName ?? [])));
     const lookUp = async (host: string): Promise<void> => {
@@ -48,9 +52,9 @@ export class ExportTable {
     await Promise.all([...names].map(lookUp));
   }
 
-  private serve({ path, rules }: Export, hosts: HostNames): Served {
+  private serve({ path, rules }: Export): Served {
     const matching = new Memo<string, Rule | undefined>(this.runtime.clock, async (address) => {
-      for (const rule of rules) if (await rule.clients.matches(address, hosts)) return rule;
+      for (const rule of rules) if (await rule.clients.matches(address, this.hosts)) return rule;
       return undefined;
     });
     const ruleFor: Served['ruleFor'] = async (peer) => {

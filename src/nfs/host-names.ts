@@ -23,6 +23,12 @@ export class HostNames {
     );
   }
 
+  /** Has each name looked up again. A resolver that is away leaves the last answers in force. */
+  expire(): void {
+    this.addresses.expire();
+    this.names.expire();
+  }
+
   addressesOf(name: string): Promise<readonly string[]> {
     return this.addresses.get(name);
   }

@@ -1,5 +1,5 @@
 import type { Listed, Listing } from '../fs/directories.js';
-import { EXECUTE, rightsOf } from '../fs/permissions.js';
+import { maySearch } from '../fs/permissions.js';
 import type { Name } from '../meta/keys.js';
 import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
 import { ATTRIBUTES_BYTES } from './codec.js';
@@ -72,8 +72,9 @@ export const readdirplus: Procedure = {
       args.uint32(),
       PLUS_BYTES,
     );
-    const maySearch = (rightsOf(caller, directory) & EXECUTE) !== 0;
-    const inodes = maySearch ? await Promise.all(entries.map(({ ino }) => fs.attributes.optional(ino))) : [];
+    const inodes = maySearch(caller, directory)
+      ? await Promise.all(entries.map(({ ino }) => fs.attributes.optional(ino)))
+      : [];
     return ok((body) => {
       const { xdr } = body.optionalAttributes(directory);
       xdr.fixed(COOKIE_VERIFIER).list(entries.entries(), (_, [index, entry]) => {

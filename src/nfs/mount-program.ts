@@ -1,10 +1,12 @@
 import type { Logger } from 'pino';
+import { maySearch } from '../fs/permissions.js';
 import { FsError } from '../meta/fs-error.js';
+import type { Inode } from '../meta/inode.js';
 import { AUTH_NULL, AUTH_UNIX, NULL_PROCEDURE, type Call, type Program } from '../rpc/message.js';
 import type { XdrWriter } from '../rpc/xdr.js';
 import { printable } from '../runtime/refusal.js';
 import type { Admission } from './admission.js';
-import { MOST_PATH_BYTES, pathText, splitPath } from './exports.js';
+import { credentialsUnder, MOST_PATH_BYTES, pathText, splitPath } from './exports.js';
 import { Status, statusOf } from './status.js';
 
 export const MOUNT = { number: 100_005, version: 3 } as const;
@@ -60,8 +62,12 @@ export class MountProgram implements Program {
       const rule = await within.ruleFor(call.exchange.peer);
       if (!rule) continue;
       const caller = await this.admission.caller(call, within, rule);
-      // Root mounts for its users, and could claim to be any of them. Only all_squash takes that choice away.
-      return handles.issue(within.prefix, await fs.directories.resolve(path, rule.squashAll ? caller : undefined));
+      const mayPass = (directory: Inode): boolean => {
+        // Root mounts for its users, so it passes where the directory's owner would, squashed as the rule says.
+        const owner = credentialsUnder(rule, { uid: directory.uid, gid: directory.gid, groups: [] });
+        return maySearch(caller, directory) || (call.credential?.uid === 0 && maySearch(owner, directory));
+      };
+      return handles.issue(within.prefix, await fs.directories.resolve(path, { root: within.path, mayPass }));
     }
     throw new FsError('EACCES', 'no export admits this address, or a secure one does and the port is above 1023');
   }

@@ -6,6 +6,7 @@ const MOST_KEYS = 16_384;
 interface Entry<V> {
   answer: Promise<V>;
   askedMs: number;
+  isExpired?: true;
 }
 
 /**
@@ -23,11 +24,18 @@ export class Memo<K, V> {
   get(key: K): Promise<V> {
     const nowMs = this.clock.monotonicMs();
     let entry = this.entries.get(key);
-    if (!entry) {
+    if (entry?.isExpired) {
+      this.entries.set(key, (entry = { answer: entry.answer.then((last) => this.fetch(key, last)), askedMs: nowMs }));
+    } else if (!entry) {
       if (this.entries.size >= MOST_KEYS) this.entries.delete(this.entries.keys().next().value!);
       this.entries.set(key, (entry = { answer: this.fetch(key, undefined), askedMs: nowMs }));
     } else if (nowMs - entry.askedMs > FRESH_MS) void this.refresh(key, entry);
     return entry.answer;
+  }
+
+  /** Makes the next caller for each key wait for a new answer. */
+  expire(): void {
+    for (const entry of this.entries.values()) entry.isExpired = true;
   }
 
   private async refresh(key: K, entry: Entry<V>): Promise<void> {

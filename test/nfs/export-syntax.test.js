@@ -1,5 +1,7 @@
 import assert from 'node:assert/strict';
+import dns from 'node:dns/promises';
 import { writeFileSync } from 'node:fs';
+import { syncBuiltinESMExports } from 'node:module';
 import { join } from 'node:path';
 import { test } from 'node:test';
 import { parseExports, readExportsFile } from '#etcfs/nfs/export-syntax.js';
@@ -90,6 +92,22 @@ test('the narrowest rule decides, and the defaults are those of exports(5)', asy
   );
 });
 
+test('a reload looks host names up again, and keeps the last answer of a resolver that is away', async (t) => {
+  const lookup = t.mock.method(dns, 'lookup');
+  syncBuiltinESMExports();
+  t.after(() => (lookup.mock.restore(), syncBuiltinESMExports()));
+  const table = new ExportTable(testRuntime(t));
+  async function admittedAfterReload({ address, code }) {
+    lookup.mock.mockImplementation(() => (address ? Promise.resolve([{ address }]) : Promise.reject({ code })));
+    await table.replace(parseExports(['/ client.test(rw)']));
+    return [await table.names('10.0.0.1'), await table.names('10.0.0.2')];
+  }
+  assert.deepEqual(await admittedAfterReload({ address: '10.0.0.1' }), [true, false]);
+  assert.deepEqual(await admittedAfterReload({ address: '10.0.0.2' }), [false, true]);
+  assert.deepEqual(await admittedAfterReload({ code: 'EAI_AGAIN' }), [false, true]);
+  assert.deepEqual(await admittedAfterReload({ code: 'ENOTFOUND' }), [false, false]);
+});
+
 test('what cannot be honoured is refused with its line and cause', async (t) => {
   const causes = {
     'data *(rw)': /absolute path/,
@@ -111,6 +129,7 @@ test('what cannot be honoured is refused with its line and cause', async (t) => 
     '/ 10.0.0.*(rw)': /a network like 10.0.0.0\/8/,
     '/ a,b(rw)': /not a host name/,
     '/ [z-a]': /not a host name/,
+    [`/ ${'1'.repeat(500_000)}x`]: /longer than 255/,
     [`/${'x'.repeat(256)} *`]: /longer than/,
   };
   for (const [line, cause] of Object.entries(causes)) {

@@ -65,8 +65,18 @@ test('a client that is not listed, or on a high port of a secure export, is refu
     unprivileged.readdir(handle),
     reader.mount('/pub/..'),
     reader.getattr(root),
+    ...'access readlink readdir fsstat fsinfo pathconf commit'.split(' ').map((name) => stranger[name](handle)),
+    ...'lookup create mkdir remove rmdir'.split(' ').map((name) => stranger[name](handle, 'file')),
+    stranger.setattr(handle, {}),
+    stranger.read(handle, 0, 1),
+    stranger.write(handle, 0, Buffer.of(1)),
+    stranger.symlink(handle, 'n', 't'),
+    stranger.mknod(handle, 'n', 'fifo'),
+    stranger.rename(handle, 'file', handle, 'n'),
+    stranger.link(handle, handle, 'n'),
+    stranger.readdir(handle, { plus: true }),
   ];
-  assert.deepEqual(await Promise.all(calls.map(statusOf)), Array(6).fill('ACCES'));
+  assert.deepEqual(await Promise.all(calls.map(statusOf)), Array(26).fill('ACCES'));
 });
 
 test('a read-only export refuses every change, and ACCESS says so', async () => {
@@ -131,13 +141,23 @@ test('LOOKUP does not follow a directory out of its export', async () => {
   await ok(squashed.lookup(leaving, 'secret'));
 });
 
-test('all_squash makes everyone the anonymous user, who must be able to search the way to a mount', async () => {
+test('all_squash makes everyone the anonymous user', async () => {
   const top = await handleOf(guest.mount('/pub'));
   const { uid, gid } = await attrOf(guest.as({ uid: 5, gid: 5 }).create(top, 'anonymous'));
   assert.deepEqual([uid, gid], [70, 71]);
-  await ok(nfs.mkdir(await handleOf(nfs.mkdir(pub, 'private', { uid: 5, mode: 0o700 })), 'inner'));
-  const mounts = [guest.mount('/pub/private'), guest.mount('/pub/private/inner'), squashed.mount('/pub/private/inner')];
-  assert.deepEqual(await Promise.all(mounts.map(statusOf)), ['OK', 'ACCES', 'OK']);
+});
+
+test("MNT needs the right to search the way down, and a squashed root has every user's but root's", async () => {
+  const owners = { home: 5, roots: 0 };
+  for (const [name, uid] of Object.entries(owners))
+    await ok(nfs.mkdir(await handleOf(nfs.mkdir(pub, name, { uid, mode: 0o700 })), 'inner'));
+  const paths = ['/pub/roots', '/pub/home/inner', '/pub/home/none', '/pub/roots/inner'];
+  const mounts = async (client) => (await Promise.all(paths.map((path) => statusOf(client.mount(path))))).join(' ');
+  for (const outsider of [guest, squashed.as({ uid: 6, gid: 6 }), squashed.as(null)])
+    assert.equal(await mounts(outsider), 'OK ACCES ACCES ACCES');
+  for (const insider of [squashed, squashed.as({ uid: 5, gid: 5 })])
+    assert.equal(await mounts(insider), 'OK OK NOENT ACCES');
+  assert.equal(await mounts(nfs), 'OK OK NOENT OK');
 });
 
 test('SIGHUP reloads the file for open connections and old handles, and a bad file changes nothing', async (t) => {
