@@ -127,27 +127,31 @@ export class Granter {
   /** Only with a line open, so that a client that has died gets nothing. Unanswered, the offer stands, to be repeated. */
   private async offer(waiter: Waiter, line: Line): Promise<void> {
     if (!(await this.advance(waiter, undefined, 'offered'))) return;
-    const isTaken = await this.callbacks.grant(line, waiter.owner, waiter.wait).catch(noneIfFailed);
+    const isTaken = await this.send(waiter, line).catch(noneIfFailed);
     if (isTaken !== undefined) await (isTaken ? this.confirm(waiter) : this.withdraw(waiter, 'offered'));
   }
 
   private async repeat(waiter: Waiter): Promise<void> {
-    const { ino, ownerId, owner, wait } = waiter;
+    const { owner, wait } = waiter;
     if (!(await this.advance(waiter, 'offered', 'repeated'))) return;
-    // A client that has since released the range, and waits for it again, must not get this grant.
     const send = async (line: Line): Promise<boolean> => {
-      await this.store.cache.barrier();
-      const stands = this.locks.index
-        .file(ino)
-        .holdings.get(ownerId)
-        ?.waits.some(({ id }) => id === wait.id);
-      if (stands && (await this.callbacks.grant(line, owner, wait))) await this.confirm(waiter);
+      if (await this.send(waiter, line)) await this.confirm(waiter);
       return true;
     };
     for (let left = REPEATS; left > 0; left--) {
       if (await this.callbacks.reach(owner.client, wait.route, send).catch(noneIfFailed)) return;
       await sleep(this.runtime, REST_MS);
     }
+  }
+
+  /**
+   * Whether the client took the grant. While this node was slow, the client may have asked again, got the range and
+   * released it. It would take this grant for its next wait, so none is sent then.
+   */
+  private async send({ ino, ownerId, owner, wait }: Waiter, line: Line): Promise<boolean> {
+    await this.store.cache.barrier();
+    const waits = this.locks.index.file(ino).holdings.get(ownerId)?.waits ?? [];
+    return waits.some(({ id }) => id === wait.id) && this.callbacks.grant(line, owner, wait);
   }
 
   /** False if the wait is no longer at that stage, or is blocked again. */

@@ -2,7 +2,7 @@ import { hash } from 'node:crypto';
 import type { Key } from '../etcd/etcd.js';
 import { FILE_LOCKS, type Ino } from '../meta/keys.js';
 import type { Transport } from '../rpc/addresses.js';
-import type { Range } from './ranges.js';
+import { END, type Range } from './ranges.js';
 
 /** Which kernel a loopback address stands for. */
 export interface LocalHost {
@@ -100,7 +100,10 @@ export function decodeHolding(value: Buffer): Holding {
     ...waits.flatMap(({ id, file, route }) => [id, file, route.called]),
   ];
   const isSound =
-    texts.every((text) => typeof text === 'string') && [...held, ...waits].every(({ start, end }) => start < end);
+    texts.every((text) => typeof text === 'string') &&
+    [...held, ...waits].every(({ start, end }) => 0n <= start && start < end && end <= END) &&
+    waits.every(({ route: { port } }) => port > 0 && port === (port & 0xffff)) &&
+    (owner.svid === undefined || owner.svid === owner.svid >>> 0);
   if (!isSound) throw new Error('not a record of locks');
   return holding;
 }

@@ -1,11 +1,14 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { FileLocks } from '#etcfs/nlm/file-locks.js';
+import { Granter } from '#etcfs/nlm/granter.js';
+import { decodeHolding, encodeHolding } from '#etcfs/nlm/holding.js';
 import { Recovery } from '#etcfs/nlm/recovery.js';
-import { startFilesystem } from '../support/in-process.js';
+import { gate, startFilesystem } from '../support/in-process.js';
 import { eventually, inParallel, wholeFile } from '../support/system.js';
 
-const node = await (await startFilesystem(wholeFile())).addNode();
+const { addNode } = await startFilesystem(wholeFile());
+const node = await addNode();
 const caller = { assertCurrent() {} };
 const asker = (ino, client, rest) => ({ caller, ino, owner: { client, name: 'n', handle: '', svid: 1, ...rest } });
 const bytes = (start, end = start + 1) => ({ start: BigInt(start), end: BigInt(end), exclusive: false });
@@ -50,4 +53,50 @@ test("each host's loopback is its own client, whose locks go when that host has 
   await eventually('the old boot to go', () => boots() === 'new,other');
   await recovery.rebooted('127.0.0.1', 'n', 3);
   assert.equal(boots(), 'other');
+});
+
+const route = { transport: 'tcp', called: 'server', port: 700, isAsync: false };
+const waitFor = (id) => ({ ...bytes(0), exclusive: true, id, sinceMs: 0, file: '', route, node: 'slow' });
+
+test('a node that was slow sends no grant for a wait that the client has since won, released and begun again', async () => {
+  const slow = await addNode('slow');
+  const locks = new FileLocks(node.store);
+  const ino = await node.create('contended');
+  const [holder, waiter] = ['holder', 'waiter'].map((client) => asker(ino, client));
+  const lock = (who, id) => locks.lock(who, waitFor(), 1, id && waitFor(id));
+  const [pause, grants] = [gate(), []];
+  let isOver = false;
+  const callbacks = {
+    canCallFrom: () => true,
+    hasRoom: () => true,
+    reach: (_client, _route, work) => work().then(() => (isOver = true)),
+    grant: (_line, _owner, { id }) => Promise.resolve(grants.push(id) > 0),
+  };
+  assert.deepEqual([await lock(holder), await lock(waiter, 'first')], ['granted', 'blocked']);
+  slow.etcdTaps.txn = (real, request) =>
+    real(request).then((reply) =>
+      JSON.stringify(request).includes('file_lock') ? pause.pass().then(() => reply) : reply,
+    );
+  new Granter(slow.lifetime, slow.store, new FileLocks(slow.store), callbacks, {}).tend().catch(() => {});
+  await locks.unlock(holder, bytes(0));
+  await pause.reached;
+  await node.store.cache.barrier();
+  assert.equal(await lock(waiter, 'first'), 'granted');
+  await locks.unlock(waiter, bytes(0));
+  assert.deepEqual([await lock(holder), await lock(waiter, 'second')], ['granted', 'blocked']);
+  pause.open();
+  await eventually('the offer to end', () => isOver);
+  assert.deepEqual(grants, []);
+});
+
+test('a record with a number that no call could carry is damaged', () => {
+  const sound = { owner: asker(2, 'a').owner, held: [bytes(0)], waits: [waitFor('id')] };
+  assert.deepEqual(decodeHolding(encodeHolding(sound)), sound);
+  for (const damage of [
+    { held: [bytes(-1)] },
+    { held: [{ ...bytes(0), end: 2n ** 65n }] },
+    { owner: { ...sound.owner, svid: -1 } },
+    { waits: [{ ...waitFor('id'), route: { ...route, port: 0 } }] },
+  ])
+    assert.throws(() => decodeHolding(encodeHolding({ ...sound, ...damage })), /not a record of locks/);
 });
