@@ -1,6 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { hardMount, OPEN_EXPORT, startCluster } from '../support/cluster.js';
+import { ctlFor } from '../support/etcfsctl.js';
 import { addAddress, isolate, removeAddress } from '../support/namespace.js';
 import { ok } from '../support/nfs.js';
 import { Locker, startClientHost } from '../support/nlm.js';
@@ -13,8 +14,9 @@ isolate([ONE, TWO, READER, STRANGER, ...Object.values(SERVER)]);
 
 const whole = wholeFile();
 const exports = [OPEN_EXPORT, `/ -insecure,no_root_squash ${ONE}(rw) ${TWO}(rw) ${READER}(ro,insecure_locks)`];
-const { nfs, root, raw, addNode } = await startCluster(whole, { exports });
-const startNode = (id) => addNode(`node-${id}`, ['--listen', `${SERVER[id]}:2049`]);
+const { nfs, root, raw, addNode, etcd } = await startCluster(whole, { exports });
+const startNode = (id) =>
+  addNode(`node-${id}`, ['--listen', `${SERVER[id]}:2049`, '--metrics-addr', `${SERVER[id]}:9100`]);
 const [nodeA] = await Promise.all(['a', 'b'].map(startNode));
 const [hostOne, hostTwo] = await Promise.all([ONE, TWO].map((address) => startClientHost(whole, address)));
 
@@ -245,10 +247,62 @@ test('a lock needs its export and some right to the file, which a secondary grou
   assert.deepEqual(await file.lockKeys(), []);
 });
 
+test('etcfsctl shows locks, waits and shares, and clears one client, whose waiter is then called', async () => {
+  const ctl = ctlFor(whole, etcd);
+  const file = await newFile();
+  const [gone, neighbour] = ['gone\x1b', 'neighbour'].map((name) => one.with({ name, svid: 7 }));
+  await gone.lock(file, { start: 5, length: 10 });
+  await neighbour.lock(file, { start: 2n ** 63n, exclusive: false });
+  await gone.share(file, { access: 1, deny: 2 });
+  await two.lock(file, { length: 6, block });
+  const lines = (await ctl.text('locks', '--paths')).split('\n').map((line) => line.replace(/ +/g, ' '));
+  assert.deepEqual(
+    lines.filter((line) => line.startsWith(`/${file.name} `)),
+    [
+      `/${file.name} ${ONE} gone\\x1b 7 held exclusive 5-14`,
+      `/${file.name} ${ONE} neighbour 7 held shared 9223372036854775808-end`,
+      `/${file.name} ${ONE} gone\\x1b - share access=read,deny=write 0-end`,
+      `/${file.name} ${TWO} two 1 waiting exclusive 0-5`,
+    ],
+  );
+  const refusals = await Promise.all([ONE, STRANGER].map((client) => ctl.refusal('locks', 'clear', client)));
+  assert.match(refusals.join('\n'), /give --name .*gone\\x1b, .*neighbour.*\n192.0.2.14 has no file locks/);
+  const cleared = await ctl.json('locks', 'clear', `::ffff:${ONE}`, '--name', 'gone\\x1b');
+  assert.deepEqual([cleared, (await hostTwo.next(5)).length], [{ client: ONE, name: 'gone\\x1b', freed: 2 }, 6]);
+  const common = { ino: file.ino, path: null, state: 'held' };
+  assert.deepEqual(
+    (await ctl.json('locks')).fileLocks.filter(({ ino }) => ino === file.ino),
+    [
+      { ...common, client: TWO, name: 'two', process: 1, mode: 'exclusive', firstByte: '0', lastByte: '5' },
+      {
+        ...common,
+        client: ONE,
+        name: 'neighbour',
+        process: 7,
+        mode: 'shared',
+        firstByte: `${2n ** 63n}`,
+        lastByte: null,
+      },
+    ],
+  );
+});
+
+test('metrics count NLM calls by procedure', async () => {
+  const locksCounted = async () => {
+    const metrics = await (await fetch(`http://${SERVER.b}:9100/metrics`)).text();
+    return Number(/_count\{program="nlm",procedure="lock"\} (\d+)/.exec(metrics)?.[1] ?? 0);
+  };
+  const before = await locksCounted();
+  await two.lock(await newFile());
+  assert.equal(await locksCounted(), before + 1);
+});
+
 test('a damaged record fails its own file, and the locks of a deleted file go', async () => {
   const [damaged, awaited] = [await newFile(), await newFile()];
   await raw.plant({ [`file_lock:${damaged.ino}/0`]: '{"held":' });
   assert.deepEqual([await one.lock(awaited), await one.lock(damaged)], ['GRANTED', 'FAILED']);
+  const { status, stdout } = await ctlFor(whole, etcd).run('--json', 'locks');
+  assert.deepEqual([status, JSON.parse(stdout).damagedKeys], [2, [`file_lock:${damaged.ino}/0`]]);
   await two.lock(awaited, { block });
   for (const { name } of [damaged, awaited]) await ok(nfs.remove(root, name));
   await hostTwo.next(5);

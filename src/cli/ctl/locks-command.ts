@@ -5,6 +5,7 @@ import * as keys from '../../meta/keys.js';
 import type { LockMode } from '../../meta/keys.js';
 import { printable } from '../../runtime/refusal.js';
 import { examples, reporting } from './command.js';
+import { defineClear, listFileLocks } from './file-locks.js';
 import { table } from './output.js';
 
 interface InodeLock {
@@ -17,9 +18,14 @@ interface InodeLock {
 }
 
 export function defineLocks(command: Command): void {
-  examples(command.description('list the locks that nodes hold or wait for'), 'locks');
-  reporting(command, async ({ etcd }) => {
-    const [held, wanted] = (await etcd.txn(txn([], [getUnder(keys.LOCKS), getUnder(keys.LOCK_WANTS)]))).results;
+  command
+    .description("list the clients' file locks and the nodes' inode locks, with those who wait for them")
+    .option('--paths', 'name the locked files, which reads every directory');
+  examples(command, 'locks', 'locks --paths', 'locks clear 10.0.0.7');
+  defineClear(command.command('clear'));
+  reporting(command, async (context) => {
+    const files = await listFileLocks(context, command.opts<{ paths?: true }>().paths ?? false);
+    const [held, wanted] = (await context.etcd.txn(txn([], [getUnder(keys.LOCKS), getUnder(keys.LOCK_WANTS)]))).results;
     const inodeLocks = inodeLocksOf(held!.found, wanted!.found);
     const rows = inodeLocks.map(({ ino, mode, holders, waiters }) => [
       ino,
@@ -27,7 +33,8 @@ export function defineLocks(command: Command): void {
       holders.join() || '-',
       waiters.join() || '-',
     ]);
-    return { json: { inodeLocks }, text: table(['INODE', 'MODE', 'HOLDERS', 'WAITERS'], rows, 'No inode is locked.') };
+    const inodes = table(['INODE', 'MODE', 'HOLDERS', 'WAITERS'], rows, 'No inode is locked.');
+    return { ...files, json: { inodeLocks, ...files.json }, text: `${files.text}\n\n${inodes}` };
   });
 }
 

@@ -1,0 +1,106 @@
+import type { Command } from 'commander';
+import { pathsOf } from '../../check/paths.js';
+import { scan } from '../../etcd/patience.js';
+import { FILE_LOCKS, type Ino } from '../../meta/keys.js';
+import { FileLocks } from '../../nlm/file-locks.js';
+import { rangesOf, type Holding, type Owner } from '../../nlm/holding.js';
+import { LockIndex } from '../../nlm/lock-index.js';
+import { END, type Range } from '../../nlm/ranges.js';
+import { plainAddress } from '../../runtime/network.js';
+import { printable, Refusal } from '../../runtime/refusal.js';
+import { reading, visiting } from './access.js';
+import { examples, reporting, type Context, type Report } from './command.js';
+import { counted, table } from './output.js';
+
+/** By a share's bits. */
+const RIGHTS = ['none', 'read', 'write', 'both'];
+const HEADINGS = ['FILE', 'CLIENT', 'NAME', 'PROCESS', 'STATE', 'MODE', 'BYTES'];
+
+interface FileLock {
+  readonly ino: Ino;
+  /** Null unless it was asked for, and the file has one. */
+  readonly path: string | null;
+  readonly client: string;
+  readonly name: string;
+  /** The client's own number for the owner. Null for a share. */
+  readonly process: number | null;
+  readonly state: 'held' | 'waiting' | 'share';
+  readonly mode: string;
+  /** In decimal, as they may pass 2^53. The last is null for a lock with no end. */
+  readonly firstByte: string;
+  readonly lastByte: string | null;
+}
+
+/** Every host has a loopback address, so that one comes with the start of its kernel's boot ID. */
+const clientOf = ({ client, host }: Owner): string => printable(host ? `${client}@${host.boot.slice(0, 8)}` : client);
+
+export async function listFileLocks(context: Context, withPaths: boolean): Promise<Report & { json: object }> {
+  const index = new LockIndex();
+  for await (const page of scan(context.runtime, context.etcd, FILE_LOCKS, undefined))
+    for (const stored of page) index.apply(stored.key, stored);
+  const inos = index.inos.sort((a, b) => a - b);
+  const paths = withPaths ? await reading(context, 'Finding paths', (snapshot) => pathsOf(snapshot, inos)) : undefined;
+  const fileLocks = inos.flatMap((ino) =>
+    [...index.file(ino).holdings.values()]
+      .flatMap((holding) => locksOf(ino, paths?.get(ino), holding))
+      .sort((a, b) => a.state.localeCompare(b.state) || Number(BigInt(a.firstByte) - BigInt(b.firstByte))),
+  );
+  const damagedKeys = inos.flatMap((ino) => [...index.file(ino).damaged].map(printable));
+  const rows = fileLocks.map(({ ino, path, client, name, process, state, mode, firstByte, lastByte }) => [
+    path ?? `inode ${ino}`,
+    ...[client, name, process ?? '-', state, mode],
+    `${firstByte}-${lastByte ?? 'end'}`,
+  ]);
+  const warnings = damagedKeys.map((key) => `${key} is damaged. Its file takes no locks until that key is deleted.`);
+  const text = [table(HEADINGS, rows, 'No client has a file lock.'), ...warnings].join('\n');
+  return { json: { fileLocks, damagedKeys }, text, isTrouble: damagedKeys.length > 0 };
+}
+
+function locksOf(ino: Ino, path: string | undefined, holding: Holding): FileLock[] {
+  const { owner, waits, share } = holding;
+  const lock = (state: FileLock['state'], { start, end, exclusive }: Range, mode?: string): FileLock => ({
+    ino,
+    path: path ? printable(path) : null,
+    client: clientOf(owner),
+    name: printable(owner.name),
+    process: owner.svid ?? null,
+    state,
+    mode: mode ?? (exclusive ? 'exclusive' : 'shared'),
+    firstByte: `${start}`,
+    lastByte: end === END ? null : `${end - 1n}`,
+  });
+  const whole = { start: 0n, end: END, exclusive: false };
+  return [
+    ...rangesOf(holding).map((range) => lock('held', range)),
+    ...waits.filter(({ grant }) => !grant).map((wait) => lock('waiting', wait)),
+    ...(share ? [lock('share', whole, `access=${RIGHTS[share.access]},deny=${RIGHTS[share.deny]}`)] : []),
+  ];
+}
+
+export function defineClear(command: Command): void {
+  command
+    .description('free all file locks of a client that is gone for good; one that still runs is not told')
+    .argument('<client>', 'as "etcfsctl locks" shows it')
+    .option('--name <name>', 'which client, if several share the address');
+  examples(command, 'locks clear 10.0.0.7', 'locks clear 10.0.0.7 --name mail');
+  reporting(command, (context) => {
+    const client = plainAddress((command.processedArgs[0] as string).trim().toLowerCase());
+    const { name: wanted } = command.opts<{ name?: string }>();
+    return visiting(context, async ({ store }) => {
+      const locks = new FileLocks(store);
+      const name = pickName(locks.index, client, wanted);
+      const freed = await locks.free(({ owner }) => isAt(owner, client) && printable(owner.name) === name);
+      return { json: { client, name, freed }, text: `Freed ${counted(freed, 'lock')} of ${name} at ${client}.` };
+    });
+  });
+}
+
+const isAt = (owner: Owner, client: string): boolean => clientOf(owner).toLowerCase() === client;
+
+function pickName(index: LockIndex, client: string, wanted: string | undefined): string {
+  const owners = index.inos.flatMap((ino) => [...index.file(ino).holdings.values()].map(({ owner }) => owner));
+  const names = [...new Set(owners.filter((owner) => isAt(owner, client)).map(({ name }) => printable(name)))].sort();
+  if (names.length === 0) throw new Refusal(`${client} has no file locks; give a CLIENT that "etcfsctl locks" shows`);
+  if (wanted === undefined ? names.length === 1 : names.includes(wanted)) return wanted ?? names[0]!;
+  throw new Refusal(`give --name with one of the names at ${client}: ${names.join(', ')}`);
+}
