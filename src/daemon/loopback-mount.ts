@@ -45,6 +45,8 @@ export async function mountLoopback({ log }: Runtime, wanted: LoopbackMount): Pr
   const port = Number(/\bport=(\d+)/.exec(mounted.options)?.[1] ?? NFS_PORT);
   if (mounted.source !== source || port !== node.port)
     throw new Refusal(`${directory} already has another mount, of ${mounted.source}`);
+  if (mounted.options.split(',').includes('nolock'))
+    log.warn(`file locks on ${directory} exclude nobody on other mounts; they need a node on port ${NFS_PORT}`);
   await writeFile(`/sys/class/bdi/${mounted['maj:min']}/max_ratio`, String(DIRTY_PERCENT)).catch((error: Error) =>
     log.warn({ cause: error.message }, "could not limit the mount's dirty pages"),
   );

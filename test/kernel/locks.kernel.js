@@ -1,5 +1,5 @@
 import assert from 'node:assert/strict';
-import { statSync } from 'node:fs';
+import { statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
 import { ETCFS, hardMount, startCluster } from '../support/cluster.js';
@@ -12,6 +12,7 @@ import { Tcp } from '../support/tcp.js';
 import { addHost, bootGuest, FLOATING, HOST, shell } from './guest.js';
 
 const ROWS = 1000;
+const TRANSACTIONS = Number(process.env.TRANSACTIONS ?? 25);
 /** Linux asks again after 30 s, so a waiter that woke well before that was called back. */
 const CALLED_BACK_MS = 15_000;
 
@@ -23,7 +24,7 @@ range() {
     exit unless $name; open T, ">/host/$name";
     select(undef, undef, undef, 0.2) until -e "/host/$name-done"; open T, ">/host/$name-releasing"' "$@"
 }
-refused() { "$@" && false || [ $? = 75 ]; }
+refused() { local status=0; "$@" || status=$?; [ $status = 75 ]; }
 `;
 
 /** Keeps step with guests through their folder, whose times are the host's. */
@@ -49,8 +50,13 @@ test('two Linux clients of two nodes exclude each other, share SQLite, and keep 
   const [a, b] = [await addHost(t, addNode, 'a', 50, metered), await addHost(t, addNode, 'b', 51, metered)];
   await a.takeFloating();
   const folder = scratch(t);
-  const insert = (who) =>
-    `{ echo .timeout 600000; seq ${ROWS} | sed "s/.*/insert into rows values ('${who}', &);/"; } | sqlite3 -bail db`;
+  // Each row is numbered from what is there, so a stale read or a lost update shows as a repeated number.
+  function insert(who) {
+    const row = `insert into rows select '${who}', 1 + count(*) from rows;\n`;
+    const transaction = `begin immediate;\n${row.repeat(ROWS / TRANSACTIONS)}commit;\n`;
+    writeFileSync(join(folder, `${who}.sql`), `.timeout 600000\n${transaction.repeat(TRANSACTIONS)}`);
+    return `sqlite3 -bail db </host/${who}.sql`;
+  }
   const one = bootGuest(
     t,
     folder,
@@ -74,20 +80,23 @@ test('two Linux clients of two nodes exclude each other, share SQLite, and keep 
     rpcbind; mount -t nfs ${b.address}:/ /mnt; cd /mnt
     grep ' /mnt .*vers=3.*local_lock=none' /proc/mounts
     await flocked; refused flock -nE 75 whole true; refused range try whole 5 1
+    refused flock -w 0.5 -E 75 whole true; tell gave-up
     exec 9>whole; flock 9; tell flock-woke; exec 9>&-
     await ranged; refused range try parts 19 5; refused flock -nE 75 parts true; range try parts 20 5
     tell range-woke-done; range wait parts 0 11 range-woke
     await created; tell ready
     ${insert('two')}
     await inserted
-    sqlite3 db 'select who, count(distinct number), count(*) from rows group by who; pragma integrity_check'
+    sqlite3 db 'select who, count(*) from rows group by who; select count(distinct number) from rows'
+    sqlite3 db 'pragma integrity_check'
     tell counted; await killed; refused flock -nE 75 kept true
     exec 9>kept; flock 9; tell inherited
     await left; exec 8>left; flock 8; tell freed`,
     2,
   );
   const { blocked, woke } = watching(t, raw, folder, two);
-  await Promise.all([one.await('flocked'), blocked()]);
+  await Promise.all([one.await('flocked'), two.await('gave-up')]);
+  await blocked();
   one.tell('flock-done');
   await woke('flock', 'flock-releasing', 'flock-woke');
   await blocked();
@@ -98,7 +107,7 @@ test('two Linux clients of two nodes exclude each other, share SQLite, and keep 
   for (const { address } of [a, b]) {
     const metrics = await (await fetch(`http://${address}:9100/metrics`)).text();
     const [, calls] = /_count\{program="nlm",procedure="lock"\} (\d+)/.exec(metrics);
-    assert(Number(calls) > ROWS);
+    assert(Number(calls) > TRANSACTIONS);
   }
   await a.losePower();
   two.tell('killed');
@@ -111,7 +120,7 @@ test('two Linux clients of two nodes exclude each other, share SQLite, and keep 
   one.tell('reboot');
   await woke('the heir of a rebooted client', 'rebooting', 'freed');
   await one.finished();
-  assert.match(await two.finished(), new RegExp(`one\\|${ROWS}\\|${ROWS}\ntwo\\|${ROWS}\\|${ROWS}\nok\n`));
+  assert.match(await two.finished(), new RegExp(`one\\|${ROWS}\ntwo\\|${ROWS}\n${2 * ROWS}\nok\n`));
   checkStore(await raw.all());
 });
 

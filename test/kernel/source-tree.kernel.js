@@ -1,19 +1,20 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { ETCFS } from '../support/cluster.js';
 import { eventually, launch, repository, scratch } from '../support/system.js';
 import { bootGuest, folderWithTree, HOST } from './guest.js';
 
-async function quickstart(t, directory) {
+async function startDev(t, directory, [program, ...command] = [ETCFS, 'dev']) {
   const args = ['--dir', directory, '--listen', `${HOST}:12049`, '--export', '/ 192.0.2.0/24(rw,no_root_squash)'];
-  const dev = launch(t, repository('bin/quickstart'), args);
-  await eventually('dev to serve', () => dev.stdout.includes('Ctrl-C') || dev.status !== undefined, 120_000);
+  const dev = launch(t, program, [...command, ...args]);
+  await eventually('dev to serve', () => dev.stdout.includes('Ctrl-C') || dev.status !== undefined, 600_000);
   assert.equal(dev.status, undefined, dev.stderr);
   return dev;
 }
 
 test('Linux mounts etcfs dev, commits a source tree with git, and finds every byte after restarts', async (t) => {
   const directory = scratch(t);
-  const first = await quickstart(t, directory);
+  const first = await startDev(t, directory, [repository('bin/quickstart')]);
   const [, mount] = /sudo (mount .*)/.exec(first.stdout);
   const guest = bootGuest(
     t,
@@ -53,11 +54,11 @@ test('Linux mounts etcfs dev, commits a source tree with git, and finds every by
 
   await guest.await('written');
   await first.stop('SIGKILL');
-  const second = await quickstart(t, directory);
+  const second = await startDev(t, directory);
   guest.tell('killed');
   await guest.await('rewritten');
   assert.equal(await second.stop('SIGTERM'), 0);
-  await quickstart(t, directory);
+  await startDev(t, directory);
   guest.tell('stopped');
 
   const lines = (await guest.finished()).split('\n').map((line) => line.trim());

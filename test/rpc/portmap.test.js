@@ -1,12 +1,12 @@
 // The node's own portmapper, asked by the system's tools. test/kernel has the node beside a real rpcbind.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { startCluster } from '../support/cluster.js';
+import { ETCFS, startCluster } from '../support/cluster.js';
 import { isolate } from '../support/namespace.js';
 import { callMessage, MOUNT, NFS, Nfs, ok, opaque, xdr } from '../support/nfs.js';
 import { NLM, NSM, PORTMAP } from '../support/nlm.js';
 import { seeded } from '../support/seeded.js';
-import { cleanup, requireTool, run, wholeFile } from '../support/system.js';
+import { cleanup, eventually, launch, requireTool, run, scratch, wholeFile } from '../support/system.js';
 import { Tcp } from '../support/tcp.js';
 import { boundSocket, Udp } from '../support/udp.js';
 
@@ -63,6 +63,13 @@ test('rpcinfo, showmount and libnfs find the node with no port given', async () 
   assert.match(await output('showmount', '-e', FIRST), /^\/ \*$/m);
   await ok(nfs.create(root, 'found'));
   assert.match(await output('nfs-ls', `nfs://${FIRST}/`), /found/);
+});
+
+test('etcfs dev on port 2049 prints a mount command with locks', async (t) => {
+  const dev = launch(t, ETCFS, ['dev', '--dir', scratch(t), '--listen', '127.0.0.2:2049']);
+  await eventually('dev to serve', () => dev.stdout.includes('Ctrl-C') || dev.status !== undefined);
+  assert.match(dev.stdout, /sudo mount -t nfs -o vers=3 127\.0\.0\.2:\/ \/mnt$/m, dev.stderr);
+  await dev.stop();
 });
 
 test('versions 2 to 4 answer on TCP and UDP, and forward no calls', async (t) => {
