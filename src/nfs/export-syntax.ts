@@ -58,6 +58,8 @@ export async function readExportsFile(path: string): Promise<{ path: string; tex
   if (bytes.length > MOST_FILE_BYTES) refuse('it is larger than 1 MiB');
   const text = new TextDecoder().decode(bytes);
   if (text.includes('\0')) refuse('it is not UTF-8 text');
+  // As a failed copy leaves it. Taking that at its word would make every client's handles stale.
+  if (text.trim() === '') refuse('it is empty; to export nothing, put a comment in it');
   return { path, text };
 }
 

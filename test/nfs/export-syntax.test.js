@@ -141,5 +141,6 @@ test('what cannot be honoured is refused with its line and cause', async (t) => 
   }
   await assert.rejects(load(t, Buffer.from('/ *', 'utf16le')), /not UTF-8 text/);
   await assert.rejects(load(t, Buffer.from('/caf\xe9 *', 'latin1')), /line 1: the path is not UTF-8/);
+  await assert.rejects(load(t, '\n'), /it is empty/);
   await assert.rejects(readExportsFile('/dev/zero'), /larger than 1 MiB/);
 });
