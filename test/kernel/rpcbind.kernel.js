@@ -53,9 +53,6 @@ test('a node registers with a real rpcbind, shares NSM with rpc.statd, and leave
   assert.deepEqual([node.logs('mount with')[0].options, await at((port) => port === '2049')], ['vers=3', OURS.join()]);
   assert.match(await shell(t, `showmount -e ${HOST}`), /^\/ \*$/m);
 
-  await takeNlmAsRoot();
-  await weHave("the kernel's entry", OURS);
-
   const second = await addNode('b', ['--listen', '127.0.0.1:2049']);
   assert.equal(await at((port) => port === '2049'), OURS.join());
   await second.process.stop();
@@ -63,6 +60,8 @@ test('a node registers with a real rpcbind, shares NSM with rpc.statd, and leave
   await rpcbind.stop('SIGKILL');
   await startRpcbind();
   await weHave('the entries after a restart of rpcbind', OURS);
+  await takeNlmAsRoot();
+  await weHave("the kernel's entry", OURS);
 
   await node.process.stop();
   assert.equal(await at((port) => port !== '111'), '100021 4 tcp');
