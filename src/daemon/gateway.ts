@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
 import { hostname } from 'node:os';
-import { linuxHost } from '../cluster/host.js';
+import { linuxHost, type Host } from '../cluster/host.js';
 import type { EtcdAccess } from '../etcd/member.js';
 import { Gateway } from '../gateway/gateway.js';
 import { NbdServer, type NbdServerOptions } from '../nbd/server.js';
@@ -23,9 +23,10 @@ export interface GatewayOptions extends NbdServerOptions {
 export function runGateway(runtime: Runtime, options: GatewayOptions, stop: AbortSignal): Promise<void> {
   return withEtcd(options.access, (etcd) => {
     const serve = async (device: Device): Promise<void> => {
+      const host = await linuxHost();
       const server = new NbdServer(runtime, options);
       const address = formatAddress(await server.listen());
-      const gateway = new Gateway(runtime, { etcd, device, id: await identity(address), readOnly: options.readOnly });
+      const gateway = new Gateway(runtime, { etcd, device, id: identity(host, address), readOnly: options.readOnly });
       inBackground(gateway.patrol());
       server.serve(gateway);
       runtime.log.info({ address }, SERVING);
@@ -42,8 +43,8 @@ export function runGateway(runtime: Runtime, options: GatewayOptions, stop: Abor
  * A process keeps its port until its last write has completed, even if it is killed. So a gateway that has the address
  * of an earlier one, on the same machine, may vouch for that one's writes too.
  */
-async function identity(address: string): Promise<string> {
-  const { machine, boot } = (await linuxHost()).process;
+function identity(host: Host, address: string): string {
+  const { machine, boot } = host.process;
   return createHash('sha256')
     .update(`${hostname()} ${machine || boot} ${address}`)
     .digest('hex')

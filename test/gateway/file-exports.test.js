@@ -27,14 +27,17 @@ test('NFS and NBD clients see the writes of each other, through any node', async
   const client = await viaA();
   await client.ok(WRITE, 9997, text('nbd'));
   await b.write(ino, 0, 'nfs', false);
-  assert.deepEqual([client.size, `${await b.read(ino, 9997)}`, `${await client.ok(READ, 0, 3)}`], [10_000, 'nbd', 'nfs']);
+  assert.deepEqual(
+    [client.size, `${await b.read(ino, 9997)}`, `${await client.ok(READ, 0, 3)}`],
+    [10_000, 'nbd', 'nfs'],
+  );
   await b.set(ino, { size: 1 });
   assert.deepEqual(await client.ok(READ, 0, 3), text('n\0\0'));
 });
 
 test('an answered write survives its node, with no flush', async (t) => {
   const { ino } = await disk(t, 'durable');
-  const doomed = await addNode('doomed');
+  const doomed = await addNode('doomed', { leaseTtlMs: 2000 });
   await (await RawNbd.open(t, await exportFiles(t, doomed, 'durable'), 'durable')).ok(WRITE, 0, text('kept'));
   doomed.lifetime.end('crash');
   assert.equal(`${await b.read(ino, 0, 4)}`, 'kept');
@@ -64,7 +67,10 @@ test('TRIM and WRITE_ZEROES free whole blocks, and BLOCK_STATUS shows the holes'
     [5 * B, DATA],
     [MIB - 11 * B, HOLE],
   ];
-  assert.deepEqual([await other.map(0, MIB), await other.map(B + 1, MIB / 2, REQ_ONE)], [expected, [[2 * B - 1, HOLE]]]);
+  assert.deepEqual(
+    [await other.map(0, MIB), await other.map(B + 1, MIB / 2, REQ_ONE)],
+    [expected, [[2 * B - 1, HOLE]]],
+  );
   assert.deepEqual([free - (await freeBytes()), (await b.stat(ino)).blocks * 512], [8 * B, 8 * B]);
   await other.ok(TRIM, 0, MIB);
   assert.deepEqual([await freeBytes(), (await a.stat(ino)).size, await raw.keys(`extent:${ino}/`)], [free, MIB, []]);
@@ -76,7 +82,10 @@ test('a file with more extents than one reply or transaction holds is mapped and
   await a.commit(ino);
   const client = await viaA();
   const stretches = await client.map(0, 3000 * B);
-  assert.deepEqual(stretches, Array.from({ length: 2047 }, (_, index) => [B, index % 2 ? HOLE : DATA]));
+  assert.deepEqual(
+    stretches,
+    Array.from({ length: 2047 }, (_, index) => [B, index % 2 ? HOLE : DATA]),
+  );
   await client.ok(TRIM, B, 2999 * B);
   assert.deepEqual(await client.map(0, 3000 * B), [
     [B, DATA],
@@ -86,13 +95,14 @@ test('a file with more extents than one reply or transaction holds is mapped and
 });
 
 test('a full filesystem answers ENOSPC, and a trim makes room', async (t) => {
-  const client = await (await disk(t, 'large', 64 * MIB)).viaA();
+  const node = await (await startFilesystem(t, { deviceBytes: 32 * MIB, arenaBytes: 4 * MIB })).addNode();
+  await node.set(await node.create('large'), { size: 64 * MIB });
+  const client = await RawNbd.open(t, await exportFiles(t, node, 'large'), 'large');
   let offset = 0;
   while ((await client.status(WRITE, offset, Buffer.alloc(4 * MIB, 1))) === 'OK') offset += 4 * MIB;
   assert.deepEqual([offset, await client.status(WRITE, offset, Buffer.alloc(4 * MIB))], [28 * MIB, 'ENOSPC']);
   await client.ok(TRIM, 0, 64 * MIB);
   await client.ok(WRITE, offset, Buffer.alloc(4 * MIB));
-  await client.ok(TRIM, 0, 64 * MIB);
 });
 
 test('only a regular file opens, and it may be made after the node has started', async (t) => {
@@ -112,7 +122,12 @@ for (const how of ['unlinked', 'replaced']) {
     await first.ok(WRITE, 0, text('before'));
     const place = (name) => ({ directory: ROOT_INO, name });
     if (how === 'unlinked') await b.unlink(how);
-    else await b.create('new').then(async () => b.fs.namespace.rename(await b.caller(), place('new'), place(how)));
+    else
+      await b
+        .create('new')
+        .then(async () =>
+          b.fs.namespace.rename(await b.caller(), { from: place('new'), to: place(how), replace: true }),
+        );
     assert.deepEqual([await raw.text(`orphan:b/${ino}`), (await raw.get(`inode:${ino}`)).readUInt32BE(28)], ['', 0]);
     await assert.rejects(b.fs.namespace.link(await b.caller(), ino, place('again')), { errno: 'ESTALE' });
 

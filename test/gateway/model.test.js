@@ -29,13 +29,18 @@ for (const [kind, setUp] of Object.entries(kinds)) {
     const { clients, trims } = await setUp(t);
     const random = seeded(4);
     const model = Buffer.alloc(SIZE);
-    for (let step = 1; step <= 120; step++) {
+    for (let step = 1; step <= (trims ? 60 : 300); step++) {
       const unit = random.pick([1, 512, B]);
       const length = unit * (1 + random.below(random.pick([3 * B, 20 * B, 2 << 20]) / unit));
       const offset = unit * random.below(Math.floor((SIZE - length) / unit) + 1);
       const [client, end] = [random.pick(clients), offset + length];
       const kind = random.pick([WRITE, WRITE, ZERO, TRIM]);
-      await client.ok(kind, offset, kind === WRITE ? Buffer.alloc(length, step) : length, kind === ZERO && step % 2 ? NO_HOLE : 0);
+      await client.ok(
+        kind,
+        offset,
+        kind === WRITE ? Buffer.alloc(length, step) : length,
+        kind === ZERO && step % 2 ? NO_HOLE : 0,
+      );
       if (kind !== TRIM) model.fill(kind === WRITE ? step : 0, offset, end);
       else if (trims) model.fill(0, Math.ceil(offset / B) * B, end - (end % B));
 
@@ -43,7 +48,10 @@ for (const [kind, setUp] of Object.entries(kinds)) {
       assert((await random.pick(clients).ok(READ, from, to - from)).equals(model.subarray(from, to)), `step ${step}`);
       let at = from;
       for (const [bytes, flags] of await clients[0].map(from, to - from)) {
-        assert(bytes > 0 && (flags === 0 || Buffer.alloc(bytes).equals(model.subarray(at, at + bytes))), `step ${step}`);
+        assert(
+          bytes > 0 && (flags === 0 || Buffer.alloc(bytes).equals(model.subarray(at, at + bytes))),
+          `step ${step}`,
+        );
         at += bytes;
       }
       assert.equal(at, to);

@@ -36,13 +36,17 @@ for (const [kind, uri, names] of [
 ]) {
   test(`nbdinfo lists and describes ${kind}`, async (t) => {
     const { protocol, structured, exports } = JSON.parse(await toolOk(t, 'nbdinfo', '--list', '--json', uri));
-    assert.deepEqual([protocol, structured, exports.map((each) => each['export-name'])], ['newstyle-fixed', true, names]);
+    assert.deepEqual(
+      [protocol, structured, exports.map((each) => each['export-name'])],
+      ['newstyle-fixed', true, names],
+    );
     const [first] = exports;
     assert.deepEqual(
       [first['export-size'], first.contexts, first.is_read_only, first.block_size_maximum],
       [SIZE, ['base:allocation'], false, 32 * MIB],
     );
-    for (const feature of ['flush', 'fua', 'trim', 'zero', 'df', 'multi_conn']) assert(first[`can_${feature}`], feature);
+    for (const feature of ['flush', 'fua', 'trim', 'zero', 'df', 'multi_conn'])
+      assert(first[`can_${feature}`], feature);
   });
 
   test(`nbdcopy and qemu-img copy to and from ${kind}`, async (t) => {
@@ -60,7 +64,14 @@ for (const [kind, uri, names] of [
   });
 
   test(`fio verifies its random writes to ${kind}`, async (t) => {
-    const job = ['--name=check', '--ioengine=nbd', `--uri=${uri}`, '--rw=randwrite', '--bsrange=512-64k', '--iodepth=16'];
+    const job = [
+      '--name=check',
+      '--ioengine=nbd',
+      `--uri=${uri}`,
+      '--rw=randwrite',
+      '--bsrange=512-64k',
+      '--iodepth=16',
+    ];
     const report = await toolOk(t, 'fio', ...job, '--size=8M', '--fsync=32', '--verify=crc32c', '--verify_fatal=1');
     assert.match(report, /err= 0[^]*READ:.*io=8\d{3}KiB/);
     checkStore(await raw.all());
@@ -87,7 +98,15 @@ test('with a CA, only a client that has a certificate from it gets in', async (t
     for (const [name, source] of Object.entries(files)) copyFileSync(source, join(directory, name));
     const server = `server.type=inet,server.host=127.0.0.1,server.port=${port}`;
     const credentials = `tls-creds-x509,id=tls,endpoint=client,dir=${directory}`;
-    return tool(t, 'qemu-img', 'info', '--object', credentials, '--image-opts', `driver=nbd,${server},export=vm,tls-creds=tls`);
+    return tool(
+      t,
+      'qemu-img',
+      'info',
+      '--object',
+      credentials,
+      '--image-opts',
+      `driver=nbd,${server},export=vm,tls-creds=tls`,
+    );
   };
   const admitted = await attempt(path);
   assert.match(admitted.stdout, /16 MiB/, admitted.stderr);

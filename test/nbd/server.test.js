@@ -5,7 +5,19 @@ import { startEtcd } from '../support/etcd.js';
 import { gate } from '../support/in-process.js';
 import { gatewayInProcess } from '../support/nbd-in-process.js';
 import * as nbd from '../support/nbd.js';
-import { be, FLUSH, RawNbd, READ, requestBytes, sparseFile, STATUS, string, TRIM, WRITE, ZERO } from '../support/nbd.js';
+import {
+  be,
+  FLUSH,
+  RawNbd,
+  READ,
+  requestBytes,
+  sparseFile,
+  STATUS,
+  string,
+  TRIM,
+  WRITE,
+  ZERO,
+} from '../support/nbd.js';
 import { eventually, wholeFile } from '../support/system.js';
 
 const MIB = 1 << 20;
@@ -163,7 +175,8 @@ test('FUA flushes after its write, and a flush covers the writes of other connec
   const { port, deviceTaps } = await setUp(t);
   const [one, other] = [await RawNbd.open(t, port), await RawNbd.open(t, port)];
   const steps = [];
-  for (const step of ['write', 'flush']) deviceTaps[step] = (real, ...args) => real(...args).then(() => steps.push(step));
+  for (const step of ['write', 'flush'])
+    deviceTaps[step] = (real, ...args) => real(...args).then(() => steps.push(step));
   await one.ok(WRITE, 0, Buffer.alloc(4096, 1), nbd.FUA);
   await one.ok(ZERO, 0, 8192, nbd.FUA);
   await one.ok(WRITE, 0, Buffer.alloc(4096, 1));

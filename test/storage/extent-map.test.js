@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { MAX_PLAN_WRITES } from '#etcfs/meta/batch.js';
-import { overwrite, truncate } from '#etcfs/storage/extent-edit.js';
+import { overwrite, punch, truncate } from '#etcfs/storage/extent-edit.js';
 import { ExtentMap } from '#etcfs/storage/extent-map.js';
 import { slice } from '#etcfs/storage/spans.js';
 import { seeded } from '../support/seeded.js';
@@ -80,7 +80,7 @@ test('a write beside overlapping extents does not bring the older one to the top
   ]);
 });
 
-test('writes and truncations of any size agree with an array of blocks, in edits that fit a transaction', () => {
+test('writes, punched holes and truncations of any size agree with an array of blocks, in edits that fit a transaction', () => {
   const random = seeded(3);
   const map = new ExtentMap();
   const model = [];
@@ -90,6 +90,11 @@ test('writes and truncations of any size agree with an array of blocks, in edits
       const blocks = random.below(8000);
       while (apply(map, truncate(map, blocks * B)).reached > blocks * B) splitEdits++;
       model.splice(blocks);
+    } else if (random.chance(0.25)) {
+      const start = random.below(8000);
+      const end = start + 1 + random.below(random.pick([3, 6000]));
+      for (let at = start * B; at < end * B;) at = apply(map, punch(map, at, end * B)).reached;
+      for (let block = start; block < end; block++) delete model[block];
     } else {
       let spans = [];
       const longest = random.pick([1, 1, 4, 6000]);

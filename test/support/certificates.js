@@ -22,7 +22,7 @@ export function makeCertificates(t) {
     execFileSync('openssl', ['req', '-x509', ...fresh, '-subj', `/CN=${name}`, ...args], { stdio: 'ignore' });
   };
   make('ca');
-  for (const name of ['server', 'client'])
-    make(name, '-CA', path('ca.crt'), '-CAkey', path('ca.key'), '-addext', 'subjectAltName=IP:127.0.0.1,DNS:localhost');
+  const leaf = ['-addext', 'basicConstraints=CA:FALSE', '-addext', 'subjectAltName=IP:127.0.0.1,DNS:localhost'];
+  for (const name of ['server', 'client']) make(name, '-CA', path('ca.crt'), '-CAkey', path('ca.key'), ...leaf);
   return path;
 }

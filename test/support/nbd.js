@@ -1,13 +1,15 @@
 // An NBD client that shares nothing with src/nbd and can send anything, and the servers that tests talk to.
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
-import { connect } from 'node:net';
+import { connect, createServer } from 'node:net';
 import { join } from 'node:path';
 import { makeSparseFile } from '#etcfs/storage/file-device.js';
 import { ETCFS } from './cluster.js';
 import { cleanup, eventually, freePort, launch, requireTool, run, scratch } from './system.js';
 
-export const [EXPORT_NAME, ABORT, LIST, STARTTLS, INFO, GO, STRUCTURED, LIST_META, SET_META] = [1, 2, 3, 5, 6, 7, 8, 9, 10];
+export const [EXPORT_NAME, ABORT, LIST, STARTTLS, INFO, GO, STRUCTURED, LIST_META, SET_META] = [
+  1, 2, 3, 5, 6, 7, 8, 9, 10,
+];
 export const [READ, WRITE, DISC, FLUSH, TRIM, ZERO, STATUS] = [0, 1, 2, 3, 4, 6, 7];
 export const [FUA, NO_HOLE, DF, REQ_ONE] = [1, 2, 4, 8];
 const ERRORS = { 0: 'OK', 1: 'EPERM', 5: 'EIO', 22: 'EINVAL', 28: 'ENOSPC', 75: 'EOVERFLOW' };
@@ -22,9 +24,11 @@ export const requestBytes = (type, offset, length, flags = 0, cookie = 0) =>
 export class RawNbd {
   #waiting = new Map();
   #cookie = 0;
+  #wake;
 
   constructor(socket) {
     this.socket = socket.setNoDelay().on('error', () => {});
+    for (const event of ['readable', 'close']) socket.on(event, () => this.#wake?.());
     this.closed = new Promise((resolve) => socket.on('close', resolve));
   }
 
@@ -48,15 +52,14 @@ export class RawNbd {
   }
 
   async take(length) {
-    while (length > 0) {
-      const bytes = this.socket.read(length);
-      if (bytes?.length === length) return bytes;
-      if (bytes || this.socket.destroyed) throw new Error('closed');
-      const stop = new AbortController();
-      await Promise.race(['readable', 'close'].map((event) => once(this.socket, event, stop).catch(() => {})));
-      stop.abort();
+    const parts = [];
+    for (let missing = length; missing > 0;) {
+      const part = this.socket.read(Math.min(missing, this.socket.readableLength));
+      if (part) missing -= parts[parts.push(part) - 1].length;
+      else if (this.socket.destroyed) throw new Error('closed');
+      else await new Promise((resolve) => (this.#wake = resolve));
     }
-    return Buffer.alloc(0);
+    return Buffer.concat(parts);
   }
 
   sendOption(option, ...data) {
@@ -66,7 +69,7 @@ export class RawNbd {
 
   async option(option, ...data) {
     this.sendOption(option, ...data);
-    for (const replies = []; ; ) {
+    for (const replies = []; ;) {
       const header = await this.take(20);
       assert.deepEqual(header.subarray(0, 12), Buffer.concat([be(8, 0x3e889045565a9), be(4, option)]));
       const code = header.readUInt32BE(12);
@@ -98,13 +101,15 @@ export class RawNbd {
   /** As `[length, flags]` pairs. */
   async map(offset, length, flags = 0) {
     const data = await this.ok(STATUS, offset, length, flags);
-    return Array.from({ length: data.length / 8 }, (_, at) => [data.readUInt32BE(8 * at), data.readUInt32BE(8 * at + 4)]);
+    return Array.from({ length: data.length / 8 }, (_, at) => [
+      data.readUInt32BE(8 * at),
+      data.readUInt32BE(8 * at + 4),
+    ]);
   }
 
   disconnect() {
     this.socket.end(requestBytes(DISC, 0, 0));
-    this.socket.resume();
-    return this.closed;
+    return this.take(Infinity).catch(() => this.closed);
   }
 
   async #readReplies() {
@@ -113,7 +118,11 @@ export class RawNbd {
         const header = await this.take(16);
         const cookie = Number(header.readBigUInt64BE(8));
         const request = this.#waiting.get(cookie);
-        const reply = await (header.readUInt32BE() === 0x67446698 ? this.#simple : this.#chunk).call(this, header, request);
+        const reply = await (header.readUInt32BE() === 0x67446698 ? this.#simple : this.#chunk).call(
+          this,
+          header,
+          request,
+        );
         this.#waiting.delete(cookie);
         request.resolve(reply);
       }
@@ -149,10 +158,11 @@ export async function sparseFile(t, sizeBytes) {
 /** A server process that is ready once its port takes connections. */
 async function startServer(t, port, command, args) {
   const server = { port, uri: `nbd://127.0.0.1:${port}` };
-  const answers = () => {
-    const socket = connect(port, '127.0.0.1');
-    return once(socket, 'data').then(socket.destroy.bind(socket), () => false);
-  };
+  const answers = () =>
+    new Promise((resolve) => {
+      const socket = connect(port, '127.0.0.1').on('error', () => {});
+      socket.on('data', () => resolve(socket.destroy())).on('close', () => resolve(false));
+    });
   server.start = async () => {
     server.process = launch(t, command, args.map(String));
     await eventually(`${command} to serve`, async () => server.process.status !== undefined || (await answers()));
@@ -181,6 +191,42 @@ export async function startQemuNbd(t, path) {
   const port = await freePort();
   const args = ['--format=raw', '--persistent', '--shared=0', '--export-name=my disk', '--bind=127.0.0.1', '-p', port];
   return startServer(t, port, 'qemu-nbd', [...args, path]);
+}
+
+/** A network that can keep what clients have sent, and deliver it after they are gone. */
+export async function nbdProxy(t, serverPort) {
+  const links = [];
+  const proxy = createServer({ noDelay: true }, (client) => {
+    const link = { client, server: connect(serverPort, '127.0.0.1').setNoDelay(), opening: '' };
+    links.push(link);
+    for (const socket of [client, link.server]) socket.on('error', () => {});
+    link.server.on('data', (bytes) => client.write(bytes)).on('close', () => link.held || client.destroy());
+    client.on('close', () => link.held || link.server.end());
+    client.on('data', (bytes) => {
+      if (link.opening.length < 1000) link.opening += bytes.toString('latin1', 0, 1000);
+      if (link.held) link.held.push(bytes);
+      else link.server.write(bytes);
+    });
+  });
+  await once(proxy.listen(0, '127.0.0.1'), 'listening');
+  cleanup(t, () => (proxy.close(), links.forEach(({ client, server }) => (client.destroy(), server.destroy()))));
+  const holding = () => links.filter(({ held }) => held);
+  return {
+    uri: `nbd://127.0.0.1:${proxy.address().port}`,
+    exportNames: () => links.flatMap(({ opening }) => /etcfs\/\w+\/\w+\/\d+\/\w{64}/.exec(opening) ?? []),
+    hold: () => links.forEach((link) => (link.held = [])),
+    heldBytes: () => holding().reduce((sum, { held }) => sum + Buffer.concat(held).length, 0),
+    dropClients: () => holding().forEach(({ client }) => client.destroy()),
+    /** Resolves when the server has closed those connections. */
+    release: () =>
+      Promise.all(
+        holding().map(async (link) => {
+          link.server.end(Buffer.concat(link.held));
+          await eventually('the server to hang up', () => link.server.closed);
+          link.client.destroy();
+        }),
+      ),
+  };
 }
 
 const PACKAGES = { nbdinfo: 'libnbd-bin', nbdcopy: 'libnbd-bin', 'qemu-img': 'qemu-utils', fio: 'fio' };

@@ -1,0 +1,45 @@
+// Runs fio against the gateway and against nbdkit's file plugin in turn, and prints the medians and their ratio.
+//   node test/bench/gateway.js
+import assert from 'node:assert/strict';
+import { startEtcd } from '../support/etcd.js';
+import { sparseFile, startGateway, startNbdkit, toolOk } from '../support/nbd.js';
+import { withCleanup } from '../support/system.js';
+
+const ROUNDS = 3;
+const SECONDS = 4;
+const LEAST_RATIO = 0.8;
+const SIZE_BYTES = 2 ** 31;
+const JOBS = {
+  '1 MiB sequential write': ['--rw=write', '--bs=1M', '--iodepth=8', '--end_fsync=1'],
+  '1 MiB sequential read': ['--rw=read', '--bs=1M', '--iodepth=8'],
+  '4 KiB random write': ['--rw=randwrite', '--bs=4k', '--iodepth=32', '--end_fsync=1'],
+  '4 KiB random read': ['--rw=randread', '--bs=4k', '--iodepth=32'],
+};
+
+const median = (rates) => rates.toSorted((a, b) => a - b)[ROUNDS >> 1];
+
+await withCleanup(async (t) => {
+  const path = await sparseFile(t, SIZE_BYTES);
+  const fio = (...args) => toolOk(t, 'fio', '--name=job', '--output-format=json', ...args);
+  const dropCache = () => fio(`--filename=${path}`, '--rw=read', '--invalidate=1', '--direct=1', '--io_size=4k');
+  await fio(`--filename=${path}`, '--rw=write', '--bs=1M', '--direct=1', '--end_fsync=1');
+  // The gateway uses O_DIRECT. `cache=none` is how nbdkit keeps a file out of the page cache.
+  const servers = [await startGateway(t, await startEtcd(t), path), await startNbdkit(t, ['file', path, 'cache=none'])];
+  async function measure({ uri }, job) {
+    await dropCache();
+    const report = await fio('--ioengine=nbd', `--uri=${uri}`, '--time_based', `--runtime=${SECONDS}`, ...job);
+    const [{ read, write }] = JSON.parse(report.slice(report.indexOf('{'))).jobs;
+    return Math.round(read.iops + write.iops);
+  }
+  console.log('| Work | Gateway | nbdkit | Ratio |\n|---|--:|--:|--:|');
+  const misses = [];
+  for (const [name, job] of Object.entries(JOBS)) {
+    const rates = [[], []];
+    for (let round = 0; round < ROUNDS; round++)
+      for (const [index, server] of servers.entries()) rates[index].push(await measure(server, job));
+    const [ours, theirs] = rates.map(median);
+    console.log(`| ${name} | ${ours} | ${theirs} | ${(ours / theirs).toFixed(2)} |`);
+    if (ours < LEAST_RATIO * theirs) misses.push(name);
+  }
+  assert.deepEqual(misses, [], `below ${LEAST_RATIO} times nbdkit`);
+});

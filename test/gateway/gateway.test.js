@@ -1,0 +1,95 @@
+// Who may write through a gateway, and what its fence proves. The gateway is in this process, so steps can be ordered.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { ticketName } from '#etcfs/gateway/tickets.js';
+import { gate, startFilesystem } from '../support/in-process.js';
+import { gatewayInProcess } from '../support/nbd-in-process.js';
+import { RawNbd, READ, sparseFile, TRIM, WRITE, ZERO } from '../support/nbd.js';
+import { wholeFile } from '../support/system.js';
+
+const B = 4096;
+const FREE = 60 << 20;
+const { server, raw, format, path, addNode } = await startFilesystem(wholeFile());
+const ticket = (purpose, node, generation = 1, secret = format.secret) =>
+  ticketName({ purpose, node, generation }, secret);
+const block = (byte) => Buffer.alloc(B, byte);
+
+/** A member, and a way to make it none as an expired lease does. */
+async function member(name) {
+  const node = await addNode(name);
+  return () => (node.lifetime.end('crash'), raw.plant({ [`membership:${name}`]: null }));
+}
+
+test('on a filesystem, only a live member with the secret may write', async (t) => {
+  const { port } = await gatewayInProcess(t, server, path);
+  await member('live');
+  const anyone = await RawNbd.open(t, port);
+  const answers = [anyone.status(WRITE, FREE, block(1)), anyone.status(ZERO, 0, B), anyone.status(TRIM, 0, B)];
+  assert.deepEqual([anyone.readOnly, ...(await Promise.all(answers))], [true, 'EPERM', 'EPERM', 'EPERM']);
+  const init = await RawNbd.open(t, port, 'etcfs/init');
+  assert.deepEqual([await init.status(WRITE, 0, block(1)), await init.status(ZERO, 0, B)], ['EPERM', 'EPERM']);
+  for (const [name, refusal] of [
+    [ticket('run', 'live', 2), /POLICY: it is no member/],
+    [ticket('run', 'stranger'), /POLICY: it is no member/],
+    [ticket('fence', 'live'), /POLICY: that run is a live member/],
+    [ticket('run', 'live', 1, 'ab'.repeat(32)), /UNKNOWN: .*another filesystem/],
+    [ticket('fence', 'live').replace('fence', 'run'), /UNKNOWN: .*another filesystem/],
+    ['disk', /UNKNOWN: a gateway has only the default export/],
+  ])
+    await assert.rejects(RawNbd.open(t, port, name), refusal);
+  await (await RawNbd.open(t, port, ticket('run', 'live'))).ok(WRITE, FREE, block(2));
+  assert.deepEqual(await anyone.ok(READ, FREE, B), block(2));
+});
+
+test('a member is refused by a gateway that has another disk', async (t) => {
+  const { port } = await gatewayInProcess(t, server, await sparseFile(t, 1 << 20));
+  await member('lost');
+  await assert.rejects(RawNbd.open(t, port, ticket('run', 'lost')), /UNKNOWN: .*another filesystem, or none/);
+});
+
+for (const [what, purpose, expel] of [
+  ['a fence is confirmed', 'fence', true],
+  ["a run's next connection opens", 'run', false],
+]) {
+  test(`${what} only when the write that the run has on the device is done`, async (t) => {
+    const { port, deviceTaps } = await gatewayInProcess(t, server, path);
+    const [name, held, events] = [`slow-${purpose}`, gate(), []];
+    const expire = await member(name);
+    const run = await RawNbd.open(t, port, ticket('run', name));
+    deviceTaps.write = async (real, ...write) => (await held.pass(), await real(...write), void events.push('written'));
+    const write = run.status(WRITE, FREE, block(3));
+    await held.reached;
+    if (expel) await expire();
+    const opened = RawNbd.open(t, port, ticket(purpose, name)).then(() => events.push('opened'));
+    assert.equal(await write, 'closed');
+    await sleep(200);
+    held.open();
+    await opened;
+    assert.deepEqual(events, ['written', 'opened']);
+  });
+}
+
+test('a run that was still being admitted when it was fenced gets no connection', async (t) => {
+  const { port, etcdTaps } = await gatewayInProcess(t, server, path);
+  const [expire, held] = [await member('late'), gate()];
+  etcdTaps.txn = async (real, request) => {
+    delete etcdTaps.txn;
+    const members = await real(request);
+    return (await held.pass(), members);
+  };
+  const admitted = assert.rejects(RawNbd.open(t, port, ticket('run', 'late')), /closed/);
+  await held.reached;
+  await expire();
+  await RawNbd.open(t, port, ticket('fence', 'late'));
+  held.open();
+  await admitted;
+});
+
+test('without etcd, a gateway neither admits a run nor confirms a fence', async (t) => {
+  const { port, etcdTaps } = await gatewayInProcess(t, server, path);
+  await member('waiting');
+  etcdTaps.get = () => Promise.reject(Object.assign(new Error('unreachable'), { syscall: 'connect' }));
+  for (const name of [ticket('run', 'waiting'), ticket('fence', 'gone')])
+    await assert.rejects(RawNbd.open(t, port, name), /SHUTDOWN: unreachable/);
+});
