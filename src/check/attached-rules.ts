@@ -25,12 +25,9 @@ const decodes =
   (stored, { ino }, report) =>
     void decodeOrReport(report, stored, decode, ino);
 
+/** Targets come first, since one can make a missing inode a symlink that is to be rebuilt. */
 const FAMILIES: readonly Family[] = [
-  {
-    prefix: keys.SYMLINKS,
-    owner: { type: FileType.symlink, noun: 'a symlink' },
-    take: (_, tally) => (tally.hasTarget = true),
-  },
+  { prefix: keys.SYMLINKS, owner: { type: FileType.symlink, noun: 'a symlink' } },
   { prefix: keys.PARENTS, owner: DIRECTORY, take: takeParent },
   { prefix: keys.DIRTIMES, owner: DIRECTORY, take: decodes(decodeDirectoryTimes) },
   { prefix: keys.QUOTAS, owner: DIRECTORY, take: decodes(decodeQuota) },
@@ -60,6 +57,10 @@ function checkOne(stored: KeyValue, { prefix, owner, take }: Family, census: Cen
   if (!ino || rest.length !== Number(prefix === keys.XATTRS)) return report(damaged(stored.key, MALFORMED_KEY));
   const tally = census.of(ino);
   if (!tally.isJudged) return;
+  if (prefix === keys.SYMLINKS) {
+    tally.targetBytes = stored.value.length;
+    tally.noteContents(stored);
+  }
   const type = tally.apparentType;
   if (type === undefined) reportStray(stored, tally, `inode ${ino} does not exist`, report);
   else if (owner && type !== owner.type) reportStray(stored, tally, `inode ${ino} is not ${owner.noun}`, report);

@@ -47,8 +47,11 @@ export class Tally {
   /** Both are NaN if an extent is damaged. */
   extentBlocks = 0;
   extentsEnd = 0;
-  hasTarget = false;
+  /** The length of its `symlink:` key's value. */
+  targetBytes: number | undefined;
   isOrphan = false;
+  /** Of an inode with no record: one of the keys from which it can be rebuilt. */
+  remnant: Sighting | undefined;
 
   constructor(
     readonly ino: Ino,
@@ -67,7 +70,14 @@ export class Tally {
   get apparentType(): FileType | undefined {
     if (!this.isMissing) return this.type;
     if (this.ino === ROOT_INO) return FileType.directory;
-    return this.extents > 0 ? FileType.regular : this.children > 0 ? FileType.directory : undefined;
+    if (this.extents > 0) return FileType.regular;
+    if (this.children > 0) return FileType.directory;
+    return this.names > 0 && this.targetBytes !== undefined ? FileType.symlink : undefined;
+  }
+
+  /** Notes an extent, an entry that it holds, or its target. */
+  noteContents({ key, revision }: Sighting): void {
+    if (this.isMissing) this.remnant ??= { key, revision };
   }
 }
 

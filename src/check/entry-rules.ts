@@ -54,6 +54,7 @@ function countName(target: Tally, entry: Entry): void {
 
 function countChild(holder: Tally, entry: Entry, report: Report): void {
   holder.children++;
+  holder.noteContents(entry);
   const type = holder.apparentType;
   if (!holder.isJudged || type === FileType.directory) return;
   const detail = `inode ${holder.ino} is not a directory`;

@@ -56,6 +56,7 @@ export class ExtentRules {
     const { ino } = tally;
     const extent = decodeOrReport(report, stored, () => parseExtent(stored), ino);
     tally.extents++;
+    tally.noteContents(stored);
     tally.extentBlocks += extent ? blocksOf(extent).count : NaN;
     tally.extentsEnd = Math.max(tally.extentsEnd, extent ? endOf(extent) : NaN);
     if (!extent) return;

@@ -5,7 +5,15 @@ import { ROOT_INO } from '../meta/keys.js';
 import { BLOCK_BYTES } from '../storage/blocks.js';
 import type { Census, Pass, Tally } from './census.js';
 import { damaged, type Finding } from './finding.js';
-import { adopt, rebuildDirectory, rebuildFile, removeDangling, setLinks, setParent } from './repairs.js';
+import {
+  adopt,
+  rebuildDirectory,
+  rebuildFile,
+  rebuildSymlink,
+  removeDangling,
+  setLinks,
+  setParent,
+} from './repairs.js';
 
 /** Holds each record against what all the other keys have said of its inode. */
 export async function checkInodes(pass: Pass, census: Census): Promise<void> {
@@ -36,9 +44,10 @@ function* ofMissing(tally: Tally): Generator<Finding> {
     const detail = `directory ${ino} does not exist, but has entries (${children})`;
     yield { rule: 'orphan-entry', key: keys.dirents(ino), ino, detail, repair: rebuildDirectory(tally) };
   }
-  for (const entry of tally.entries ?? []) {
-    // The name of an inode that still has contents comes right when that is rebuilt.
-    const repair = apparentType === undefined ? removeDangling(entry) : undefined;
+  for (const [index, entry] of (tally.entries ?? []).entries()) {
+    // The names of an inode that still has contents come right when that is rebuilt.
+    const rebuild = apparentType === FileType.symlink && index === 0 ? rebuildSymlink(tally) : undefined;
+    const repair = apparentType === undefined ? removeDangling(entry) : rebuild;
     yield { rule: 'dangling-entry', key: entry.key, ino, detail: `inode ${ino} does not exist`, repair };
   }
 }
@@ -71,5 +80,6 @@ function* ofRecord(tally: Tally): Generator<Finding> {
   const held = (tally.extentBlocks * BLOCK_BYTES) / SECTOR_BYTES;
   if (type === FileType.regular && !Number.isNaN(held) && held !== sectors)
     yield { rule: 'block-count', key, ino, detail: `it counts ${sectors} sectors, and its extents have ${held}` };
-  if (type === FileType.symlink && !tally.hasTarget) yield damaged(keys.symlink(ino), 'it is missing', ino);
+  if (type === FileType.symlink && tally.targetBytes === undefined)
+    yield damaged(keys.symlink(ino), 'it is missing', ino);
 }

@@ -35,7 +35,7 @@ export async function repairAll(
   for (let round = 0, idleRounds = 0; round < MOST_ROUNDS && idleRounds < MOST_IDLE_ROUNDS; round++) {
     idleRounds++;
     for (const stage of STAGES) {
-      const due = latest.findings.kept.filter(({ repair }) => repair?.stage === stage);
+      const due = dueAt(stage, latest);
       if (due.length === 0) continue;
       events.planned(due);
       if (await repairStage(visit, due, events)) idleRounds = 0;
@@ -43,6 +43,16 @@ export async function repairAll(
     }
   }
   return latest;
+}
+
+/**
+ * A repair takes the earlier stages to be done for its inode, and waits if one was skipped. Otherwise a busy directory
+ * with a second name could be moved to lost+found by that name, and then lose its proper one.
+ */
+function dueAt(stage: Repair['stage'], { findings: { kept } }: Survey): Finding[] {
+  const earlier = STAGES.slice(0, STAGES.indexOf(stage));
+  const behind = new Set(kept.filter(({ repair }) => repair && earlier.includes(repair.stage)).map(({ ino }) => ino));
+  return kept.filter(({ ino, repair }) => repair?.stage === stage && !behind.has(ino));
 }
 
 /** True if it repaired anything. */

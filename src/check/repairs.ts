@@ -35,25 +35,40 @@ export interface Repair {
   readonly plan: (view: View, tools: Tools) => Plan;
 }
 
-export function rebuildFile({ ino, record, names, extentsEnd, extentBlocks }: Tally): Repair {
+/** Another repair may have rebuilt the inode since, and a client removed it. Its remnant is then gone too. */
+const loss = ({ record, remnant }: Tally): Sighting[] => (remnant ? [record, remnant] : [record]);
+
+export function rebuildFile(tally: Tally): Repair {
+  const { ino, names, extentsEnd, extentBlocks } = tally;
   const fields = { size: extentsEnd, blocks: (extentBlocks * BLOCK_BYTES) / SECTOR_BYTES, nlink: Math.max(1, names) };
   return {
     stage: 'records',
     action: `make a file of ${extentsEnd} bytes from the extents, for root alone`,
-    evidence: [record],
+    evidence: loss(tally),
     plan: (_, tools) => planRecord(ino, FileType.regular | 0o600, fields, tools),
   };
 }
 
 /** The parent key must wait for a later revision: nodes take a directory that gets both at once to be empty. */
-export function rebuildDirectory({ ino, record, children, subdirectories }: Tally): Repair {
+export function rebuildDirectory(tally: Tally): Repair {
+  const { ino, children, subdirectories } = tally;
   // Until it can be counted, a link count must not be so low that removals could take it to 0.
   const nlink = 2 + (Number.isNaN(subdirectories) ? children : subdirectories);
   return {
     stage: 'records',
     action: 'make a directory for the entries, for root alone',
-    evidence: [record],
+    evidence: loss(tally),
     plan: (_, tools) => planRecord(ino, FileType.directory | 0o700, { nlink }, tools),
+  };
+}
+
+export function rebuildSymlink(tally: Tally): Repair {
+  const { ino, names, targetBytes = 0 } = tally;
+  return {
+    stage: 'records',
+    action: 'make a symlink from the target that is left',
+    evidence: loss(tally),
+    plan: (_, tools) => planRecord(ino, FileType.symlink | 0o777, { size: targetBytes, nlink: names }, tools),
   };
 }
 

@@ -51,7 +51,9 @@ export async function treeUsage(snapshot: KeyReader, top: Ino): Promise<TreeUsag
     }
   };
 
-  const [inode] = await inodesOf(snapshot, [top]);
+  const [stored] = await snapshot.get([keys.inode(top)]);
+  const inode = decodeQuietly(stored, decodeInode);
+  if (!inode) usage.damaged++;
   if (inode && !isDirectory(inode)) add(inode);
   else directories.push(top);
   while (directories.length > 0) await eachAtOnce(directories.splice(0), DIRECTORIES_AT_ONCE, readDirectory);

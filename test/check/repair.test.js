@@ -63,6 +63,21 @@ test("a directory's last name is not removed as an extra one", async () => {
   assert.deepEqual([left, await inoAt('dirent:1/second')], [[], directory]);
 });
 
+test('a busy directory with a second name inside a file stays where it is', async () => {
+  const [directory, file] = [await node.mkdir('in use'), await node.create('no directory')];
+  await raw.plant({ [`dirent:${file}/second`]: uint64(directory) });
+  const { left } = await repair({ between: () => node.mkdir('new', directory) });
+  assert.deepEqual([left, await inoAt('dirent:1/in use')], [[], directory]);
+});
+
+test('a file that was rebuilt and removed after the check is not rebuilt again', async () => {
+  const file = await node.create('twice');
+  await node.write(file, 0, 'data');
+  await raw.plant({ [`inode:${file}`]: null });
+  const { left } = await repair({ between: () => repair().then(() => node.unlink('twice')) });
+  assert.deepEqual([left, await raw.get(`inode:${file}`)], [[], undefined]);
+});
+
 test("a file's unpublished writes survive its repair", async () => {
   const file = await node.create('busy');
   await raw.plant({ 'dirent:1/busy': null });

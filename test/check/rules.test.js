@@ -218,6 +218,12 @@ const CASES = [
     [`orphan-entry dirent:${sub}/`, `dangling-entry dirent:${top}/sub`],
     { 'top/sub/deep/leaf': leaf },
   ],
+  [
+    'a target and a name whose inode is gone',
+    () => ({ [`inode:${link}`]: null }),
+    [`dangling-entry dirent:${top}/link`],
+    { 'top/link': link },
+  ],
   ['a missing root', () => ({ 'inode:1': null }), ['orphan-entry dirent:1/'], { top }],
   [
     'an entry in a file',
@@ -250,7 +256,7 @@ test('a sound filesystem has no findings', async () => {
 });
 
 for (const [damage, planted, expected, places] of CASES) {
-  test(`${damage} is ${places ? 'reported and repaired' : 'only reported'}`, async (t) => {
+  test(`${places ? 'reported and repaired' : 'only reported'}: ${damage}`, async (t) => {
     t.after(restore);
     await raw.plant(await planted());
     assert.deepEqual(named(await fsck()), expected.toSorted());
@@ -275,6 +281,7 @@ for (const [damage, planted, expected, places] of CASES) {
     for (const [path, ino] of Object.entries(places)) assert.equal(await lookUp(path), ino, path);
     for (const [ino, text] of CONTENTS) assert.equal(`${await node.read(ino)}`, text);
     assert.equal(`${after.get(`xattr:${other}/user.kept`)}`, 'yes');
+    assert.deepEqual([`${after.get(`symlink:${link}`)}`, (await node.stat(link)).size], ['file', 4]);
   });
 }
 
