@@ -13,12 +13,20 @@ function invalid(expected: string): never {
 }
 
 /** Units are powers of 1024. */
-export function size(text: string): number {
+function bytesIn(text: string): number {
   const [, number, unit] = /^(\d+(?:\.\d+)?) ?(?:([kmgtp])i?)?b?$/i.exec(text.trim()) ?? [];
   const bytes = Number(number) * 1024 ** (unit ? SIZE_UNITS.indexOf(unit.toLowerCase()) + 1 : 0);
-  return bytes >= 1 << 20 && bytes <= 2 ** 52
-    ? Math.floor(bytes)
-    : invalid('a size from 1M to 4P, such as 512M or 16G');
+  return bytes <= 2 ** 52 ? Math.floor(bytes) : NaN;
+}
+
+export function size(text: string): number {
+  const bytes = bytesIn(text);
+  return bytes >= 1 << 20 ? bytes : invalid('a size from 1M to 4P, such as 512M or 16G');
+}
+
+export function anySize(text: string): number {
+  const bytes = bytesIn(text);
+  return bytes >= 0 ? bytes : invalid('a size of up to 4P, such as 500K or 16G');
 }
 
 export function arenaSize(text: string): number {

@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util';
 import type { KeyValue } from '../etcd/etcd.js';
 import { patiently } from '../etcd/patience.js';
 import { absent, remove, unchanged } from '../etcd/requests.js';
@@ -7,6 +8,7 @@ import type { Plan } from '../meta/plan.js';
 import { Refusal } from '../runtime/refusal.js';
 import { hasLiveOwner, idOf, planFreeArena } from './arenas.js';
 import { markCutOff, raiseGeneration } from './fencing.js';
+import type { Host } from './host.js';
 import { generationIn, knownRuns, type KnownRun } from './runs.js';
 import { waitUntil, type Visit } from './visit.js';
 
@@ -81,12 +83,13 @@ export async function expel(visit: Visit, node: string, timeoutMs: number): Prom
  * Takes the operator's word that a node's past runs can no longer write to the device, and frees their arenas, whose
  * numbers it returns. That word covers only the runs that had lost their membership when it was given.
  */
-export async function confirmCutOff({ store }: Visit, node: string): Promise<number[]> {
+export async function confirmCutOff({ store }: Visit, node: string, host: Host): Promise<number[]> {
   const { cache } = store;
   const member = cache.table(keys.MEMBERS).get(keys.membership(node));
   const past = runsOf(cache, node).filter((run) => !member || isShutOut(cache, run));
   if (member && past.length === 0 && quarantinedArenas(cache, node).length === 0)
     throw new Refusal(`node ${node} is still a member; stop it, and confirm once its lease has run out`);
+  await refuseIfAlive(past, runsOf(cache, node), host);
   for (const run of past) {
     while (!isShutOut(cache, run)) await store.attempt(planShutOut(cache, run));
   }
@@ -100,6 +103,16 @@ export async function confirmCutOff({ store }: Visit, node: string): Promise<num
   await Promise.all(arenas.map((owner) => store.attempt(planFreeArena(owner))));
   for (const { stored } of past) await store.attempt({ checks: [], writes: [remove(stored.key)] });
   return arenas.map(idOf).sort((a, b) => a - b);
+}
+
+/** The operator's word is not taken against what this host can see. A process that has joined again is past its writes. */
+async function refuseIfAlive(past: readonly KnownRun[], all: readonly KnownRun[], host: Host): Promise<void> {
+  const current = all.find((run) => !past.some(({ generation }) => generation === run.generation));
+  for (const { node, record } of past) {
+    if (!record || isDeepStrictEqual(record.process, current?.record?.process)) continue;
+    if ((await host.fateOf(record.process)) === 'running')
+      throw new Refusal(`process ${record.process.pid} of node ${node} is still there on this host; end it first`);
+  }
 }
 
 function planShutOut(cache: Cache, run: KnownRun): Plan {

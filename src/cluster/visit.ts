@@ -1,6 +1,6 @@
 import type { Etcd, Key, LeaseId, Operation, Revision, Txn } from '../etcd/etcd.js';
 import { dropLease, keepLease, takeLease, type Lease } from '../etcd/lease.js';
-import { patiently } from '../etcd/patience.js';
+import { fewTimes, patiently } from '../etcd/patience.js';
 import { absent, get, getUnder, put, txn } from '../etcd/requests.js';
 import { CACHE_LIMITS } from '../meta/cache/cache.js';
 import { Committer } from '../meta/committer.js';
@@ -36,7 +36,7 @@ export async function visit<T>(
   work: (visit: Visit) => Promise<T>,
 ): Promise<T> {
   const runtime = lifetimeWithin(parent);
-  const lease = await takeLease(runtime, etcd, LEASE_TTL_MS);
+  const lease = await fewTimes(() => takeLease(runtime, etcd, LEASE_TTL_MS));
   try {
     keepLease(runtime, etcd, lease);
     const session = await arrive(runtime, etcd, lease);

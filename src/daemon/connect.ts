@@ -1,6 +1,7 @@
 import { EtcdClient } from '../etcd/client.js';
 import type { EtcdAccess } from '../etcd/member.js';
-import { EtcdError, type Etcd } from '../etcd/etcd.js';
+import { EtcdError } from '../etcd/etcd.js';
+import { fewTimes } from '../etcd/patience.js';
 import { readFormat, type Format } from '../meta/format.js';
 import { Refusal } from '../runtime/refusal.js';
 
@@ -14,22 +15,13 @@ export async function withEtcd<T>(
 ): Promise<T> {
   const etcd = new EtcdClient(access);
   try {
-    return await use(etcd, await firstAnswer(etcd, access.endpoints.length * TRIES_PER_MEMBER));
+    return await use(etcd, await fewTimes(() => readFormat(etcd), access.endpoints.length * TRIES_PER_MEMBER));
   } catch (error) {
     throw error instanceof EtcdError
       ? new Refusal(`cannot use etcd at ${access.endpoints.join(',')}: ${error.message}`)
       : error;
   } finally {
     etcd.close();
-  }
-}
-
-async function firstAnswer(etcd: Etcd, tries: number): Promise<Format | undefined> {
-  try {
-    return await readFormat(etcd);
-  } catch (error) {
-    if (!(error instanceof EtcdError) || tries === 1) throw error;
-    return firstAnswer(etcd, tries - 1);
   }
 }
 

@@ -32,6 +32,9 @@ const FAULTS: readonly (readonly [RegExp, EtcdFault])[] = [
   [/too many operations|request is too large|duplicate key given|received message larger than max/, 'invalid'],
 ];
 
+/** gRPC ends a failure to connect with a heading that has nothing under it. */
+const causeOf = (error: unknown): string => messageOf(error).replace(/\.? Resolution note: *$/, '');
+
 export interface MemberHealth {
   readonly endpoint: string;
   /** Alarms, a missing leader, or why the member did not answer. */
@@ -132,7 +135,7 @@ export class EtcdClient implements Etcd {
         const isLeader = leader === header.member_id;
         return { endpoint, problems, version, isLeader, fileBytes: Number(dbSize), usedBytes: Number(dbSizeInUse) };
       } catch (error) {
-        return { endpoint, problems: [messageOf(error)] };
+        return { endpoint, problems: [causeOf(error)] };
       }
     };
     return Promise.all(this.members.map(ask));
@@ -150,7 +153,7 @@ export class EtcdClient implements Etcd {
       return await send(this.members[current]!, timeoutMs);
     } catch (error) {
       if (error instanceof EtcdError) throw error;
-      const message = messageOf(error);
+      const message = causeOf(error);
       const fault = FAULTS.find(([pattern]) => pattern.test(message))?.[1] ?? 'unsure';
       // A renewal has a deadline of its own, and missing that says little about a longer one.
       if (error instanceof GRPCDeadlineExceededError && performance.now() - sentMs > timeoutMs / 2) {

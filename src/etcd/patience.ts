@@ -7,6 +7,7 @@ const SCAN_PAGE_KEYS = 10_000;
 /** A blip passes in silence; an outage is logged about every five seconds. */
 const ATTEMPTS_PER_WARNING = 40;
 const QUIET_ATTEMPTS = 3;
+const FEW_TRIES = 5;
 
 /** Repeats a call until etcd answers it. The call must be safe to apply twice. */
 export async function patiently<T>(runtime: Runtime, call: () => Promise<T>): Promise<T> {
@@ -20,6 +21,16 @@ export async function patiently<T>(runtime: Runtime, call: () => Promise<T>): Pr
         runtime.log.warn({ cause: error.message }, 'waiting for etcd');
       await backOff(runtime, attempt);
     }
+  }
+}
+
+/** For a call that a full etcd would refuse for ever, or whose caller must not wait. It must be safe to apply twice. */
+export async function fewTimes<T>(call: () => Promise<T>, tries = FEW_TRIES): Promise<T> {
+  try {
+    return await call();
+  } catch (error) {
+    if (!isFault(error, 'unsure') || tries === 1) throw error;
+    return fewTimes(call, tries - 1);
   }
 }
 

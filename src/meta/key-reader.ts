@@ -9,7 +9,7 @@ import {
   type Revision,
 } from '../etcd/etcd.js';
 import { dropLease, keepLease } from '../etcd/lease.js';
-import { patiently } from '../etcd/patience.js';
+import { fewTimes, patiently } from '../etcd/patience.js';
 import { get, txn, under } from '../etcd/requests.js';
 import { Refusal } from '../runtime/refusal.js';
 import { lifetimeWithin, type Runtime } from '../runtime/runtime.js';
@@ -115,7 +115,7 @@ export async function withSnapshot<T>(
   const holding = lifetimeWithin(runtime);
   const leaseSentMs = runtime.clock.monotonicMs();
   // A full etcd takes no new key, and must still be readable.
-  const hold = await holdHistory(etcd, reader, HOLD_TTL_MS / 1000).catch((error: unknown) => {
+  const hold = await fewTimes(() => holdHistory(etcd, reader, HOLD_TTL_MS / 1000)).catch((error: unknown) => {
     if (!(error instanceof EtcdError)) throw error;
   });
   try {

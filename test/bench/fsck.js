@@ -1,6 +1,7 @@
 // Checks a sound filesystem of 1,000,000 files, each with a name and an extent, and measures the time and memory of
 // `etcfsctl fsck`: node test/bench/fsck.js [FILES [FILES_PER_DIRECTORY]]
 import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
 import { loadavg } from 'node:os';
 import { put, txn } from '#etcfs/etcd/requests.js';
 import { encodeInode, FileType } from '#etcfs/meta/inode.js';
@@ -57,6 +58,12 @@ async function plant(etcd, count, keysOf) {
   });
 }
 
+/** From /proc, which counts in hundredths. */
+function cpuSeconds({ pid }) {
+  const [user, system] = readFileSync(`/proc/${pid}/stat`, 'utf8').split(' ').slice(13, 15).map(Number);
+  return (user + system) / 100;
+}
+
 await withCleanup(async (t) => {
   requireTool('/usr/bin/time', "Debian's time");
   const server = await startEtcd(t, { args: [`--quota-backend-bytes=${2 ** 33}`] });
@@ -73,12 +80,16 @@ await withCleanup(async (t) => {
     put('inode_alloc_counter', encodeUint64(FIRST_FILE + FILES)),
   ]);
 
-  console.log('| Command | Seconds | Peak memory (MiB) | Load average |\n|---|---|---|---|');
+  console.log('| Command | Seconds | Its CPU (s) | CPU of etcd (s) | Peak memory (MiB) | Load average |');
+  console.log('|---|---|---|---|---|---|');
   for (const command of ['fsck', 'du', 'status']) {
-    const args = ['-f', '%e %M', ETCFSCTL, '--etcd-endpoints', server.endpoints[0], '--json', command];
+    const args = ['-f', '%e %U %S %M', ETCFSCTL, '--etcd-endpoints', server.endpoints[0], '--json', command];
+    const etcdBefore = cpuSeconds(server.members[0].process);
     const { stdout, stderr } = await run(t, '/usr/bin/time', args);
-    const [seconds, kib] = stderr.trim().split('\n').at(-1).split(' ').map(Number);
-    console.log(`| ${command} | ${seconds.toFixed(1)} | ${Math.round(kib / 1024)} | ${loadavg()[0].toFixed(1)} |`);
+    const etcdSeconds = cpuSeconds(server.members[0].process) - etcdBefore;
+    const [seconds, user, system, kib] = stderr.trim().split('\n').at(-1).split(' ').map(Number);
+    const figures = [seconds, user + system, etcdSeconds, kib / 1024, loadavg()[0]].map(Math.round);
+    console.log(`| ${command} | ${figures.join(' | ')} |`);
     assert(stdout, stderr);
     if (command !== 'fsck') continue;
     const { inodes, findings } = JSON.parse(stdout);

@@ -21,11 +21,15 @@ test('a cluster is grown, drained and fenced while it serves', async (t) => {
 
   await t.test('grow lengthens the short last arena, and adds more', async () => {
     assert.deepEqual(await fill(a.nfs, big, 0, 5), Array(5).fill('OK'));
-    assert.deepEqual(await b.nfs.contents(big).then(({ length }) => length), 5 * MIB);
+    assert.equal((await b.nfs.contents(big)).length, 5 * MIB);
+    await ok(a.nfs.write(big, 5 * MIB, Buffer.alloc(MIB / 2)));
+    assert.match((await ctl.run('status')).stdout, /^PROBLEM: only 508\.0 KiB of the device is free$/m);
     truncateSync(device, 32 * MIB);
-    const [tooMuch, tooLittle] = await Promise.all(['33M', '5M'].map((size) => ctl.refusal('grow', '--size', size)));
-    assert.match(tooMuch, /sees 33554432 bytes of the device, which is less than --size/);
-    assert.match(tooLittle, /cannot shrink/);
+    assert.match(
+      await ctl.refusal('grow', '--size', '33M'),
+      /sees 33554432 bytes of the device, which is less than --size/,
+    );
+    assert.match(await ctl.refusal('grow', '--size', '5M'), /cannot shrink/);
     assert.match(await ctl.text('grow', '--size', '8M'), /Grew the filesystem from 6\.0 MiB to 8\.0 MiB/);
     assert.deepEqual(
       [await fill(a.nfs, big, 5, 2), await raw.keys('arena:')],
@@ -52,9 +56,8 @@ test('a cluster is grown, drained and fenced while it serves', async (t) => {
   });
 
   await t.test('fence puts a frozen node in quarantine, and --confirm frees its arenas', async () => {
-    const [member, unknown] = await Promise.all([ctl.refusal('fence', 'a', '--confirm'), ctl.refusal('fence', 'x')]);
-    assert.match(member, /^node a is still a member/);
-    assert.equal(unknown, 'there has never been a node x');
+    assert.match(await ctl.refusal('fence', 'a', '--confirm'), /^node a is still a member/);
+    assert.equal(await ctl.refusal('fence', 'x'), 'there has never been a node x');
     const freeBytes = async () => Number((await ok(c.nfs.fsstat(root))).freeBytes);
     const before = await freeBytes();
     a.process.signal('SIGSTOP');
@@ -73,6 +76,10 @@ test('a cluster is grown, drained and fenced while it serves', async (t) => {
     assert.deepEqual(
       [space.quarantinedBytes, space.freeBytes, await freeBytes()],
       [quarantined, before - quarantined, before - quarantined],
+    );
+    assert.equal(
+      await ctl.refusal('fence', 'a', '--confirm'),
+      `process ${a.process.pid} of node a is still there on this host; end it first`,
     );
     await a.process.stop('SIGKILL');
     assert.equal(await ctl.text('fence', 'a', '--confirm'), 'Freed 3 arenas of node a.\n');

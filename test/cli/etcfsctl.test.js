@@ -13,8 +13,8 @@ const shared = wholeFile();
 const { server, raw, format, addNode } = await startFilesystem(shared);
 const node = await addNode('a', { scrubKeysPerSecond: 100_000 });
 const ctl = ctlFor(shared, server);
-const ODD_NAME = 'caf\xc3\xa9 \x1b[2J\xff\\';
-const ODD_TEXT = 'caf\\xc3\\xa9 \\x1b[2J\\xff\\x5c';
+const ODD_NAME = 'caf\xc3\xa9 \x1b[2J\xff\\ ';
+const ODD_TEXT = 'café \\x1b[2J\\xff\\x5c\\x20';
 
 const home = await node.mkdir('home');
 const [ann, bob] = [await node.mkdir('ann', home), await node.mkdir('bob', home)];
@@ -69,7 +69,7 @@ test('ls shows a directory with no mount, and names as text that it takes back',
   const text = await ctl.text('ls', 'home/ann/../bob/');
   assert.match(text, new RegExp(`^${linked} +-rwsr-xr-- +3 +7 +8 +5000 +1970-01-02T00:00:00Z +twin$`, 'm'));
   assert.match(text, /^\d+ +l.* to -> \.\.\/ann$/m);
-  assert.match(text, /^[ -~\n]*$/);
+  assert.match(text, /^[ -~é\n]*$/);
   assert.equal((await ctl.json('ls', `/home/bob/${ODD_TEXT}`))[0].ino, odd);
 });
 
@@ -89,6 +89,7 @@ test('stat shows attributes and extents', async () => {
 
 test('a bad path is one line', async () => {
   assert.equal(await ctl.refusal('stat', '/home/nobody'), '/home/nobody: no such file or directory');
+  assert.match(await ctl.refusal('ls', '/caf\ufffd'), /^an argument is not UTF-8/);
   assert.equal(await ctl.refusal('du', '/home/bob/to/sparse'), '/home/bob/to/sparse: not a directory');
 });
 
@@ -102,6 +103,7 @@ test('du counts a file with several names once in each tree', async () => {
 });
 
 test('quotas are soft, and a file linked into two roots counts against both', async () => {
+  assert.equal((await ctl.json('quota', 'set', '/home/ann', '--bytes', '100k')).limit.bytes, 102_400);
   await ctl.text('quota', 'set', '/home/ann', '--bytes', '2M');
   await ctl.text('quota', 'set', '/home/bob', '--inodes', '3');
   assert.deepEqual((await ctl.json('quota', 'set', '/home/ann', '--inodes', '9')).limit, { bytes: 2 * MIB, inodes: 9 });
@@ -128,10 +130,9 @@ test('xattr keeps bytes exactly, within the limits, and a node sees the change a
   writeFileSync(file, value);
   await assert.rejects(node.fs.xattrs.get(await node.caller(), odd, 'user.big'), { errno: 'ENODATA' });
   const path = `/home/bob/${ODD_TEXT}`;
-  await Promise.all([
-    ctl.text('xattr', 'set', path, 'user.big', '--file', file),
-    ctl.text('xattr', 'set', path, 'trusted.a', 'blue'),
-  ]);
+  await ctl.text('xattr', 'set', path, 'user.big', '--file', file);
+  await ctl.text('xattr', 'set', path, 'trusted.a', 'bl\\x75e');
+  assert.match(await ctl.refusal('xattr', 'set', path, 'user.a', '\ufffd'), /^an argument is not UTF-8/);
   assert.deepEqual(await node.fs.xattrs.get(await node.caller(), odd, 'user.big'), value);
   assert.equal((await ctl.json('xattr', 'get', path, 'user.big')).base64, value.toString('base64'));
   assert.equal(await ctl.text('xattr', 'get', path, 'trusted.a'), 'blue');
@@ -174,11 +175,11 @@ test('damage shows in scrub, status, ls and fsck, until a repair that tells its 
   const scrub = await ctl.run('scrub', '--now');
   assert.equal(scrub.status, 2);
   assert.match(scrub.stdout, /^2 findings in 9 inodes, by a at .*^dangling-entry +dirent:\d+\/gone\\x1b /ms);
-  const [status, ls, fsck] = await Promise.all([
-    ctl.run('status'),
-    ctl.run('ls', '/home/ann'),
-    ctl.run('--json', 'fsck'),
-  ]);
+  const [status, ls, fsck] = [
+    await ctl.run('status'),
+    await ctl.run('ls', '/home/ann'),
+    await ctl.run('--json', 'fsck'),
+  ];
   assert.deepEqual([status.status, ls.status, fsck.status], [2, 2, 2]);
   assert.match(status.stdout, /^PROBLEM: the last scrub had 2 findings/m);
   assert.match(ls.stdout, /^\? .* gone\\x1b \(its inode is gone\)$/m);
@@ -189,13 +190,26 @@ test('damage shows in scrub, status, ls and fsck, until a repair that tells its 
       ['dangling-entry', '/home/ann/gone\\x1b', 'remove the entry'],
     ],
   );
+  await raw.plant({ 'scrub:claim': 'a pass that began before the repair' });
   const repair = await ctl.text('fsck', '--repair');
   assert.match(
     repair,
     /^Plan, from revision \d+:\ndangling-entry: .*^Plan, .*^unreachable-inode: .*^Made 2 repairs\. .*: sound\.$/ms,
   );
-  assert.deepEqual([`${await node.read(sparse, 2 * MIB)}`, await raw.keys('scrub:')], ['end', []]);
+  assert.equal(`${await node.read(sparse, 2 * MIB)}`, 'end');
   checkStore(await raw.all());
+  assert.deepEqual((await ctl.json('status')).problems, []);
+  assert.doesNotMatch((await raw.text('scrub:claim')) ?? '', /before the repair/);
+  assert.match(await ctl.text('scrub', '--now'), /^0 findings in 10 inodes/);
+});
+
+test('du does not take a damaged file for an empty one', async (t) => {
+  const record = await raw.get(`inode:${linked}`);
+  t.after(() => raw.plant({ [`inode:${linked}`]: record }));
+  await raw.plant({ [`inode:${linked}`]: 'junk' });
+  const { status, stdout } = await ctl.run('du', '/home/bob/twin', '/home/bob');
+  assert.equal(status, 2);
+  assert.match(stdout, /twin \(without 1 damaged\)\n.*bob \(without 1 damaged\)\n$/);
 });
 
 test('long work shows progress on a terminal, and clears it', async (t) => {

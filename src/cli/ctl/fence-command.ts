@@ -1,4 +1,5 @@
 import type { Command } from 'commander';
+import { linuxHost } from '../../cluster/host.js';
 import { confirmCutOff, expel, fenceOf } from '../../cluster/manual-fence.js';
 import * as keys from '../../meta/keys.js';
 import { Refusal } from '../../runtime/refusal.js';
@@ -9,7 +10,8 @@ import { counted } from './output.js';
 
 const WARNING = `
 Give --confirm only once the node's host is off, or cut off from the device.
-If its old process can still write, it will overwrite other files' data.`;
+If its old process, or an NBD server that holds its requests, can still write,
+it will overwrite other files' data.`;
 
 export function defineFence(command: Command): void {
   command
@@ -28,7 +30,7 @@ export function defineFence(command: Command): void {
         throw new Refusal(`there has never been a node ${node}`);
       context.progress.show(`Fencing ${node}`);
       const fencedGeneration = (!confirm && (await expel(visit, node, timeout))) || null;
-      const freedArenas = confirm ? await confirmCutOff(visit, node) : [];
+      const freedArenas = confirm ? await confirmCutOff(visit, node, await linuxHost()) : [];
       const quarantinedArenas = fenceOf(cache, node)?.arenas ?? [];
       const isMember = cache.table(keys.MEMBERS).get(keys.membership(node)) !== undefined;
       const lines = [
@@ -37,9 +39,9 @@ export function defineFence(command: Command): void {
           (fencedGeneration
             ? `Fenced generation ${fencedGeneration} of node ${node}.`
             : `Node ${node} had been fenced, or had left.`),
+        isMember && 'It has joined again, as a new run.',
         quarantinedArenas.length > 0 &&
-          `It has ${counted(quarantinedArenas.length, 'arena')} in quarantine, until it returns or --confirm is given.`,
-        isMember && 'A later run of it is a member, and keeps its own arenas.',
+          `It has ${counted(quarantinedArenas.length, 'arena')} in quarantine, for it to take back or for --confirm to free.`,
       ];
       return {
         json: { node, fencedGeneration, freedArenas, quarantinedArenas, isMember },

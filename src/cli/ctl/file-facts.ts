@@ -3,7 +3,7 @@ import { FileType, PERMISSION_BITS, SECTOR_BYTES, typeOf } from '../../meta/inod
 import * as keys from '../../meta/keys.js';
 import type { Ino } from '../../meta/keys.js';
 import type { Timestamp } from '../../meta/timestamp.js';
-import { printable } from '../../runtime/refusal.js';
+import { nameText } from './names.js';
 
 type TypeName = keyof typeof FileType;
 
@@ -58,7 +58,7 @@ export function factsOf(view: View, ino: Ino): FileFacts {
     atime: timeText(inode.atime),
     mtime: timeText(inode.mtime),
     ctime: timeText(inode.ctime),
-    target: target && printable(target.value.toString('latin1')),
+    target: target && nameText(target.value.toString('latin1')),
   };
 }
 

@@ -5,10 +5,11 @@ import { repairAll } from '../../check/repairer.js';
 import { survey, type Survey, type SurveyLimits } from '../../check/survey.js';
 import type { Visit } from '../../cluster/visit.js';
 import { remove } from '../../etcd/requests.js';
-import { LAST_SCRUB, type Ino } from '../../meta/keys.js';
+import { LAST_SCRUB, SCRUB_CLAIM, type Ino } from '../../meta/keys.js';
 import { printable } from '../../runtime/refusal.js';
 import { reading, visiting } from './access.js';
 import { examples, reporting, type Context } from './command.js';
+import { nameText } from './names.js';
 import { counted } from './output.js';
 
 const LIMITS: SurveyLimits = { inodesAtOnce: 2_000_000, findingsPerRule: 50_000 };
@@ -68,8 +69,8 @@ async function repair(context: Context, visit: Visit, first: Checked, repaired: 
       else progress.show(`Repairing: ${repaired.push(show(finding, latest.paths))} done`);
     },
   });
-  // What it found is out of date, and with none on record the nodes make a new pass.
-  if (repaired.length > 0) await visit.store.attempt({ checks: [], writes: [remove(LAST_SCRUB)] });
+  // The last scrub is out of date, and so is one under way. With neither on record, the nodes make a new pass.
+  if (repaired.length > 0) await visit.store.attempt({ checks: [], writes: [LAST_SCRUB, SCRUB_CLAIM].map(remove) });
   return latest;
 }
 
@@ -79,7 +80,7 @@ function show({ rule, key, ino, detail, repair }: Finding, paths: ReadonlyMap<In
     rule,
     key: printable(key),
     ino: ino ?? null,
-    path: path ? printable(path) : null,
+    path: path ? nameText(path) : null,
     detail,
     repair: repair?.action ?? null,
   };

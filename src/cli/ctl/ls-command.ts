@@ -6,10 +6,10 @@ import { FsError } from '../../meta/fs-error.js';
 import * as keys from '../../meta/keys.js';
 import type { Ino } from '../../meta/keys.js';
 import { decoded, decodeIno } from '../../meta/records.js';
-import { printable } from '../../runtime/refusal.js';
 import { cacheOf, reading } from './access.js';
 import { examples, reporting, type Context } from './command.js';
 import { factsOf, modeText, type FileFacts } from './file-facts.js';
+import { nameText } from './names.js';
 import { table, type Cell } from './output.js';
 import { Path } from './path.js';
 
@@ -52,11 +52,11 @@ async function describe(cache: Cache, directory: Ino, { key, value }: KeyValue):
     return await cache.read((view) => {
       const ino = decoded(key, value, decodeIno);
       const isGone = !view.record(ino)?.value.nlink && view.entry(directory, name)?.ino !== ino;
-      return isGone ? undefined : { name: printable(name), ...factsOf(view, ino) };
+      return isGone ? undefined : { name: nameText(name), ...factsOf(view, ino) };
     });
   } catch (error) {
     if (!(error instanceof FsError)) throw error;
-    return { name: printable(name), error: error.errno === 'ESTALE' ? 'its inode is gone' : error.message };
+    return { name: nameText(name), error: error.errno === 'ESTALE' ? 'its inode is gone' : error.message };
   }
 }
 

@@ -1,13 +1,14 @@
 import type { Command } from 'commander';
 import { listMembers, type Member } from '../../cluster/members.js';
+import { patiently } from '../../etcd/patience.js';
 import { printable } from '../../runtime/refusal.js';
 import { examples, reporting } from './command.js';
 import { table } from './output.js';
 
 export function defineMembers(command: Command): void {
   examples(command.description('list the nodes that are alive'), 'members', "--json members | jq -r '.[].address'");
-  reporting(command, async ({ etcd }) => {
-    const members = await listMembers(etcd);
+  reporting(command, async ({ runtime, etcd }) => {
+    const members = await patiently(runtime, () => listMembers(etcd));
     return { json: members, text: membersTable(members) };
   });
 }

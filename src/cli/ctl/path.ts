@@ -3,25 +3,19 @@ import type { Cache } from '../../meta/cache/cache.js';
 import { FsError, type Errno } from '../../meta/fs-error.js';
 import { ROOT_INO, type Ino, type Name } from '../../meta/keys.js';
 import { entryAt } from '../../meta/plans/remove.js';
-import { printable, Refusal } from '../../runtime/refusal.js';
+import { Refusal } from '../../runtime/refusal.js';
+import { bytesOf, nameText } from './names.js';
 
 const EXPLANATIONS: Partial<Record<Errno, string>> = {
   ENOENT: 'no such file or directory',
   ESTALE: 'no such file or directory',
   ENOTDIR: 'not a directory',
   ENAMETOOLONG: 'a name has more than 255 bytes',
-  EINVAL: 'not a valid name',
+  EINVAL: 'a name is empty or reserved, or has a "/" or NUL in it',
   ENODATA: 'no such attribute',
   E2BIG: 'a value may have up to 65,536 bytes',
   ENOSPC: 'etcd is nearly full',
 };
-
-/** An argument as bytes. `\xNN` stands for any byte, so that whatever is printed can be typed. */
-export function bytesOf(argument: string): Name {
-  return Buffer.from(argument)
-    .toString('latin1')
-    .replace(/\\x([0-9a-f]{2})/gi, (_, hex: string) => String.fromCharCode(parseInt(hex, 16))) as Name;
-}
 
 /** A path from the filesystem's root. Symlinks are not followed. */
 export class Path {
@@ -33,7 +27,7 @@ export class Path {
 
   /** Printable. */
   get text(): string {
-    return printable(`/${this.names.join('/')}`);
+    return nameText(`/${this.names.join('/')}`);
   }
 
   /** Runs `work` on the inode that is there. An error of the filesystem becomes a line that names the path. */

@@ -7,10 +7,11 @@ import * as keys from '../../meta/keys.js';
 import type { Ino } from '../../meta/keys.js';
 import { decodeQuota, planQuota, quotaOf, type Quota } from '../../meta/plans/quota.js';
 import { decoded } from '../../meta/records.js';
-import { printable, Refusal } from '../../runtime/refusal.js';
+import { Refusal } from '../../runtime/refusal.js';
 import * as values from '../values.js';
 import { reading, visiting } from './access.js';
 import { examples, reporting } from './command.js';
+import { nameText } from './names.js';
 import { size, table } from './output.js';
 import { Path } from './path.js';
 
@@ -23,7 +24,6 @@ interface QuotaRoot {
   readonly isOver: boolean;
 }
 
-const byteLimit = (text: string): number => (text.trim() === '0' ? 0 : values.size(text));
 const limitText = (limit: number, show: (value: number) => string): string => (limit === 0 ? 'none' : show(limit));
 
 export function defineQuota(command: Command): void {
@@ -38,7 +38,7 @@ function defineSet(command: Command): void {
   command
     .description('limit all that lies below a directory; a limit that is not given stays as it is')
     .argument('<path>', 'the directory')
-    .option('--bytes <size>', "the sum of the files' sizes; 0 for no limit", byteLimit)
+    .option('--bytes <size>', "the sum of the files' sizes; 0 for no limit", values.anySize)
     .option('--inodes <count>', 'how many files and directories; 0 for no limit', values.whole);
   examples(command, 'quota set /home/ann --bytes 20G --inodes 100000');
   reporting(command, (context) => {
@@ -108,7 +108,7 @@ async function quotaRoots(snapshot: KeyReader): Promise<QuotaRoot[]> {
   for (const [ino, limit] of limits) {
     const usage = await treeUsage(snapshot, ino);
     const path = paths.get(ino);
-    roots.push({ ino, path: path ? printable(path) : null, limit, usage, isOver: exceeds(usage, limit) });
+    roots.push({ ino, path: path ? nameText(path) : null, limit, usage, isOver: exceeds(usage, limit) });
   }
   return roots.sort((a, b) => ((a.path ?? '') < (b.path ?? '') ? -1 : 1));
 }

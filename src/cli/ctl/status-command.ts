@@ -5,6 +5,7 @@ import { listFences, type Fence } from '../../cluster/manual-fence.js';
 import { listMembers, type Member } from '../../cluster/members.js';
 import { etcdQuotaBytes } from '../../cluster/runs.js';
 import type { MemberHealth } from '../../etcd/client.js';
+import { patiently } from '../../etcd/patience.js';
 import { isNearlyFull } from '../../meta/history.js';
 import { printable } from '../../runtime/refusal.js';
 import { cacheOf, reading } from './access.js';
@@ -12,6 +13,8 @@ import { examples, reporting, type Context } from './command.js';
 import { membersTable } from './members-command.js';
 import { bar, columns, counted, size, table } from './output.js';
 import { scrubLine, scrubState, type ScrubState } from './scrub-command.js';
+
+const LEAST_FREE_SHARE = 0.1;
 
 interface Status {
   readonly uuid: string;
@@ -39,7 +42,7 @@ export function defineStatus(command: Command): void {
 }
 
 async function statusOf(context: Context): Promise<Status> {
-  const { etcd, format } = context;
+  const { runtime, etcd, format } = context;
   const [cache, members] = await Promise.all([cacheOf(context), etcd.health()]);
   const { totalBytes, usedBytes, freeBytes, quarantinedBytes } = await reading(
     context,
@@ -53,18 +56,20 @@ async function statusOf(context: Context): Promise<Status> {
       usedBytes: Math.max(...members.map((member) => member.usedBytes ?? 0)),
       quotaBytes: etcdQuotaBytes(cache) ?? null,
     },
-    nodes: await listMembers(etcd),
+    nodes: await patiently(runtime, () => listMembers(etcd)),
     fences: listFences(cache),
     space: { totalBytes, usedBytes, freeBytes, quarantinedBytes },
     scrub: scrubState(cache),
   };
 }
 
-function* problemsOf({ etcd, nodes, fences, scrub }: Status): Generator<string> {
+function* problemsOf({ etcd, nodes, fences, space, scrub }: Status): Generator<string> {
   for (const { endpoint, problems } of etcd.members)
     for (const problem of problems) yield `etcd at ${endpoint}: ${problem}`;
   if (isNearlyFull(etcd.usedBytes, etcd.quotaBytes ?? Infinity))
     yield 'etcd is nearly full, so new names and data are refused';
+  if (space.freeBytes < space.totalBytes * LEAST_FREE_SHARE)
+    yield `only ${size(space.freeBytes)} of the device is free`;
   if (nodes.length === 0) yield 'no node is running';
   for (const { node, state, fencer, arenas } of fences) {
     if (state === 'waiting') yield `node ${node} is gone, and has yet to be fenced`;

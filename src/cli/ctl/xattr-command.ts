@@ -11,10 +11,11 @@ import { FsError } from '../../meta/fs-error.js';
 import { isNearlyFull } from '../../meta/history.js';
 import type { Ino } from '../../meta/keys.js';
 import { MAX_VALUE_BYTES, PUBLISH_XATTR } from '../../meta/plans/xattr.js';
-import { messageOf, printable, Refusal } from '../../runtime/refusal.js';
+import { messageOf, Refusal } from '../../runtime/refusal.js';
 import { visiting } from './access.js';
 import { examples, reporting, type Context, type Report } from './command.js';
-import { bytesOf, Path } from './path.js';
+import { bytesOf, nameText } from './names.js';
+import { Path } from './path.js';
 
 /** Whoever can reach etcd can do anything. */
 const ROOT: Caller = { uid: 0, gid: 0, groups: [], root: [], assertCurrent: () => undefined };
@@ -36,8 +37,8 @@ function defineGet(command: Command): void {
     withXattrs(context, command, async (xattrs, ino) => {
       const name = bytesOf(command.args[1]!);
       const value = await xattrs.get(ROOT, ino, name);
-      const text = process.stdout.isTTY ? printable(value.toString('latin1')) : value;
-      return { json: { ino, name: printable(name), base64: value.toString('base64') }, text };
+      const text = process.stdout.isTTY ? nameText(value.toString('latin1')) : value;
+      return { json: { ino, name: nameText(name), base64: value.toString('base64') }, text };
     }),
   );
 }
@@ -55,7 +56,7 @@ function defineSet(command: Command): void {
     const value = await valueOf(command.args[2], command.opts<{ file?: string }>().file);
     return withXattrs(context, command, async (xattrs, ino) => {
       await xattrs.set(ROOT, ino, name, value);
-      return { json: { ino, name: printable(name) }, text: '' };
+      return { json: { ino, name: nameText(name) }, text: '' };
     });
   });
 }
@@ -64,7 +65,7 @@ function defineList(command: Command): void {
   examples(command, 'xattr list /f');
   reporting(command, (context) =>
     withXattrs(context, command, async (xattrs, ino) => {
-      const names = (await xattrs.list(ROOT, ino)).map(printable);
+      const names = (await xattrs.list(ROOT, ino)).map(nameText);
       return { json: names, text: names.join('\n') };
     }),
   );
@@ -76,13 +77,13 @@ function defineRemove(command: Command): void {
     withXattrs(context, command, async (xattrs, ino) => {
       const name = bytesOf(command.args[1]!);
       await xattrs.set(ROOT, ino, name, undefined);
-      return { json: { ino, name: printable(name) }, text: '' };
+      return { json: { ino, name: nameText(name) }, text: '' };
     }),
   );
 }
 
 async function valueOf(text: string | undefined, file: string | undefined): Promise<Buffer> {
-  if (file === undefined) return Buffer.from(text ?? '');
+  if (file === undefined) return Buffer.from(bytesOf(text ?? ''), 'latin1');
   if (text !== undefined) throw new Refusal('give a value or --file, not both');
   // `end` is inclusive, which is one byte more than fits, and enough to refuse it.
   return buffer(createReadStream(file, { end: MAX_VALUE_BYTES })).catch((error: unknown) => {
