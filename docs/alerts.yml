@@ -38,6 +38,11 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: '{{ $labels.job }} refuses new names and data, because its etcd is nearly full.'
+      - alert: EtcfsEtcdAlarm
+        expr: max by (job) (etcfs_etcd_alarm) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: 'The etcd of {{ $labels.job }} has raised an alarm, so all changes wait. Run etcfsctl status.'
       - alert: EtcfsFenceFailing
         expr: sum by (job) (increase(etcfs_fences_total{result="failed"}[5m])) > 0
         for: 6m
@@ -62,10 +67,7 @@ groups:
         annotations:
           summary: "etcd takes {{ $value | humanizeDuration }} over one in a hundred of {{ $labels.instance }}'s commits."
       - alert: EtcfsDamageFound
-        # Only the newest pass counts: another node's may date from before a repair.
-        expr: >-
-          etcfs_scrub_findings > 0
-          and on (job, instance) topk by (job) (1, etcfs_scrub_last_pass_timestamp_seconds)
+        expr: max by (job, rule) (etcfs_scrub_findings) > 0
         labels: { severity: critical }
         annotations:
           summary: 'The scrubber found damage in {{ $labels.job }}: {{ $value }} of {{ $labels.rule }}. Run etcfsctl fsck.'

@@ -1,14 +1,13 @@
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { Refusal } from '../runtime/refusal.js';
 import { plainKey, readConfigFile, type ConfigEntry } from './config-file.js';
-import { endpoints } from './values.js';
 
 /** One file serves both programs, so `etcfs` must know the settings that only `etcfsctl` has. */
 const ETCFSCTL_SETTINGS = ['json'];
 
 /**
  * An option that the environment or a config file may also set, as they may any option of a whole program. A command's
- * other options are flags alone: a line left in a file must not destroy a disk. A repeatable one says so in its help.
+ * other options are flags alone: a line left in a file must not destroy a disk.
  */
 export class Setting extends Option {}
 
@@ -29,7 +28,8 @@ export function addConfig(program: Command): void {
   // Commander would miss these before the other sources have had their say.
   const required = new Set(everySetting(program).filter(({ mandatory }) => mandatory));
   for (const setting of required) setting.makeOptionMandatory(false);
-  for (const setting of everySetting(program)) setting.description += ` (env: ${variableOf(setting.name())})`;
+  for (const setting of everySetting(program))
+    setting.description += ` (${required.has(setting) ? 'required; ' : ''}env: ${variableOf(setting.name())})`;
 
   program.hook('preAction', async (_, chosen) => {
     const { config } = program.opts<{ config?: string }>();
@@ -45,7 +45,8 @@ export function addConfig(program: Command): void {
 
 const environment: Source = (setting) => {
   const where = variableOf(setting.name());
-  return process.env[where] ? { where, texts: [process.env[where]] } : undefined;
+  const text = process.env[where];
+  return text?.trim() ? { where, texts: [text] } : undefined;
 };
 
 async function fileSource(path: string, program: Command): Promise<Source> {
@@ -80,14 +81,16 @@ function fill(command: Command, source: Source): void {
   }
 }
 
+/** Each item of a list, and each line of an item, is one value. Several suit only an option that parses to a list. */
 function valueOf(setting: Option, texts: readonly string[]): unknown {
-  const parse = (earlier: unknown, text: string): unknown =>
-    setting.parseArg ? setting.parseArg(text, earlier) : text;
-  if (/\brepeatable\b/.test(setting.description))
-    return texts.flatMap((text) => text.match(/\S.*/g) ?? []).reduce(parse, setting.defaultValue);
-  if (texts.length > 1 && setting.parseArg !== endpoints) throw new InvalidArgumentError('Expected one value.');
-  const text = texts.join();
-  return setting.required || setting.optional ? parse(undefined, text) : isOn(text) !== setting.negate;
+  const parse = (line: string): unknown => {
+    if (!setting.required && !setting.optional) return isOn(line) !== setting.negate;
+    return setting.parseArg ? setting.parseArg<unknown>(line, undefined) : line;
+  };
+  const values = texts.flatMap((text) => text.split(/[\r\n]/).filter((line) => line.trim())).map(parse);
+  if (values.length === 1) return values[0];
+  if (values.length > 1 && values.every(Array.isArray)) return values.flat();
+  throw new InvalidArgumentError('Expected one value.');
 }
 
 function isOn(text: string): boolean {

@@ -1,6 +1,9 @@
 import { spawn, type ChildProcess } from 'node:child_process';
 import { createInterface } from 'node:readline';
 
+/** Variables that may name a real cluster's files, logins and fences. etcd cannot start on some processors without one. */
+const OF_ANOTHER_CLUSTER = /^ETCD_(?!UNSUPPORTED_ARCH$)|^ETCFS_(CONFIG|ETCD_|DEVICE_|FENCE|EXPORTS)/;
+
 /** A helper process. It is in its own group, so Ctrl-C leaves the order of stopping to us, and it dies with us. */
 export class Child {
   /** Its exit status, or -1 after a signal. */
@@ -12,8 +15,7 @@ export class Child {
   constructor(command: string, args: readonly string[], onLine: (line: string) => void) {
     this.process = spawn('setpriv', ['--pdeathsig', 'KILL', '--', command, ...args], {
       detached: true,
-      // That file may describe a real cluster's etcd, fences and ports.
-      env: { ...process.env, ETCFS_CONFIG: undefined },
+      env: Object.fromEntries(Object.entries(process.env).filter(([name]) => !OF_ANOTHER_CLUSTER.test(name))),
       stdio: ['ignore', 'ignore', 'pipe'],
     });
     this.process.on('error', (error) => (this.lastWords = `${error.message} (it is part of util-linux)`));

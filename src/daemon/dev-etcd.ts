@@ -45,7 +45,8 @@ export async function startDevEtcd(runtime: Runtime, directory: string): Promise
   const deadlineMs = runtime.clock.monotonicMs() + START_WITHIN_MS;
   try {
     while (!(await etcd.get(get(HEAD)).catch(() => undefined))) {
-      if (status === NOT_FOUND) throw new Refusal('etcd is not installed; bin/quickstart gets it');
+      if (status === NOT_FOUND)
+        throw new Refusal('etcd is not on the PATH; install version 3.4 or later, or use bin/quickstart in a checkout');
       if (status !== undefined || runtime.clock.monotonicMs() > deadlineMs)
         throw new Refusal(`etcd did not start (see ${logPath}): ${child.lastWords}`);
       await sleep(runtime, POLL_MS);

@@ -1,4 +1,5 @@
-import { EtcdError, type Etcd } from '../etcd/etcd.js';
+import type { EtcdClient } from '../etcd/client.js';
+import { EtcdError } from '../etcd/etcd.js';
 import { FsError } from '../meta/fs-error.js';
 import { Ended, type Clock } from '../runtime/runtime.js';
 import { BLOCK_BYTES } from '../storage/blocks.js';
@@ -12,7 +13,7 @@ const ANSWER_WITHIN_MS = 2000;
 export interface Health {
   /** Undefined if etcd did not answer. */
   readonly space: { readonly totalBytes: number; readonly freeBytes: number } | undefined;
-  readonly etcdUsedBytes: number | undefined;
+  readonly etcd: { readonly usedBytes: number; readonly hasAlarm: boolean } | undefined;
   readonly deviceAnswers: boolean;
 }
 
@@ -42,17 +43,13 @@ const isOutage = (error: Error): boolean =>
   [Ended, EtcdError, DiskError, FsError].some((kind) => error instanceof kind);
 
 /** Tries what a request would need, by the same paths. */
-export function healthCheck({ lifetime: { clock }, fs }: Run, etcd: Etcd): () => Promise<Health> {
+export function healthCheck({ lifetime: { clock }, fs }: Run, client: EtcdClient): () => Promise<Health> {
   const capacity = new Probe(clock, () => fs.capacity());
-  const etcdUse = new Probe(clock, () => etcd.usedBytes());
+  const database = new Probe(clock, () => client.database());
   const label = new Probe(clock, () => fs.disk.read(0, Buffer.alloc(BLOCK_BYTES)).then(() => true));
   return async () => {
-    const [space, etcdUsedBytes, deviceAnswers = false] = await Promise.all([
-      capacity.ask(),
-      etcdUse.ask(),
-      label.ask(),
-    ]);
-    return { space, etcdUsedBytes, deviceAnswers };
+    const [space, etcd, deviceAnswers = false] = await Promise.all([capacity.ask(), database.ask(), label.ask()]);
+    return { space, etcd, deviceAnswers };
   };
 }
 

@@ -1,4 +1,6 @@
 import { Gauge, type Registry } from 'prom-client';
+import { RULES } from '../check/rules.js';
+import { lastScrub } from '../check/scrub-summary.js';
 import { Arenas } from '../cluster/arenas.js';
 import * as keys from '../meta/keys.js';
 import { unreadiness, type Health } from './health.js';
@@ -15,9 +17,17 @@ type Reading = (state: State) => number | undefined;
 
 /** The cache shows the cluster as it was when etcd last answered, so it is read only if etcd still does. */
 const ofCluster =
-  (read: (run: Run) => number): Reading =>
-  ({ run, health }) =>
+  <T>(read: (run: Run) => T) =>
+  ({ run, health }: State): T | undefined =>
     run && health?.space && read(run);
+
+/** As etcd holds it, so that findings outlive the node that made the pass. */
+const scrubSummary = ofCluster(({ store }) => lastScrub(store.cache));
+
+function scrubbedAtSeconds(state: State): number | undefined {
+  const summary = scrubSummary(state);
+  return summary && Date.parse(summary.finishedAt) / 1000;
+}
 
 function quarantinedArenas({ store, session }: Run): number {
   const arenas = new Arenas(store, session);
@@ -30,10 +40,16 @@ const GAUGES: readonly (readonly [name: string, help: string, read: Reading])[] 
   ['etcfs_device_up', '1 if the device answers the node.', ({ health }) => health && Number(health.deviceAnswers)],
   ['etcfs_space_size_bytes', 'The size of the filesystem.', ({ health }) => health?.space?.totalBytes],
   ['etcfs_space_free_bytes', 'Free space, that in quarantine included.', ({ health }) => health?.space?.freeBytes],
-  ['etcfs_etcd_used_bytes', "What is in use of etcd's database.", ({ health }) => health?.etcdUsedBytes],
+  ['etcfs_etcd_used_bytes', "What is in use of etcd's database.", ({ health }) => health?.etcd?.usedBytes],
+  [
+    'etcfs_etcd_alarm',
+    '1 if etcd has raised an alarm, and so refuses changes.',
+    ({ health }) => health?.etcd && Number(health.etcd.hasAlarm),
+  ],
   ['etcfs_etcd_quota_bytes', "The node's --etcd-quota.", ({ etcdQuotaBytes }) => etcdQuotaBytes],
   ['etcfs_members', 'Live nodes.', ofCluster(({ store }) => store.cache.table(keys.MEMBERS).all().length)],
   ['etcfs_quarantined_arenas', 'Arenas of runs that are neither members nor cut off.', ofCluster(quarantinedArenas)],
+  ['etcfs_scrub_last_pass_timestamp_seconds', 'When the last pass of the scrubber ended.', scrubbedAtSeconds],
   ['etcfs_cache_records', 'Inodes and other records in the cache.', ({ run }) => run?.store.cache.size.keys],
   ['etcfs_cache_index_entries', 'Names and extents in the cache.', ({ run }) => run?.store.cache.size.indexed],
 ];
@@ -44,7 +60,16 @@ export function stateGauges(registry: Registry): (state: State) => void {
     gauge: new Gauge({ name, help, registers: [registry] }),
     read,
   }));
+  const findings = new Gauge({
+    name: 'etcfs_scrub_findings',
+    help: 'Damage found by the last pass of the scrubber.',
+    labelNames: ['rule'],
+    registers: [registry],
+  });
   return (state) => {
+    const counts = scrubSummary(state)?.counts;
+    findings.reset();
+    if (counts) for (const rule of RULES) findings.set({ rule }, Number(counts[rule] ?? 0));
     for (const { gauge, read } of gauges) {
       const value = read(state);
       if (value === undefined) gauge.remove();

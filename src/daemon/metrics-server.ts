@@ -1,6 +1,6 @@
 import { createServer, type IncomingMessage, type ServerResponse } from 'node:http';
 import { collectDefaultMetrics, Registry } from 'prom-client';
-import type { Etcd } from '../etcd/etcd.js';
+import type { EtcdClient } from '../etcd/client.js';
 import { formatAddress, listen, type Address } from '../runtime/network.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { healthCheck, unreadiness, type Health } from './health.js';
@@ -16,7 +16,7 @@ const MOST_CONNECTIONS = 256;
 export interface MetricsOptions {
   readonly address: Address;
   /** Closed with the server. */
-  readonly etcd: Etcd;
+  readonly etcd: EtcdClient;
   readonly etcdQuotaBytes: number;
 }
 

@@ -1,4 +1,4 @@
-import { Counter, exponentialBuckets, Gauge, Histogram, type Registry } from 'prom-client';
+import { Counter, exponentialBuckets, Histogram, type Registry } from 'prom-client';
 import type { Meter, Occurrence } from '../runtime/meter.js';
 
 const LATENCY_BUCKETS = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10];
@@ -27,6 +27,8 @@ export function prometheusMeter(registry: Registry): Meter {
     buckets: BATCH_BUCKETS,
     registers,
   });
+  const passes = byResult(registry, 'etcfs_scrub_passes_total', 'Passes of the scrubber that this node made.');
+  const [soundPasses, damagedPasses] = [passes('sound'), passes('damaged')];
   return {
     count: (occurrence) => counters[occurrence].inc(),
     answered: (program, procedure, tookMs) => requests.observe({ program, procedure }, tookMs / 1000),
@@ -34,24 +36,24 @@ export function prometheusMeter(registry: Registry): Meter {
       commits.observe(tookMs / 1000);
       batches.observe(plans);
     },
-    scrubbed: scrubReporter(registry),
+    scrubbed: (findings) => ([...findings.values()].some(Boolean) ? damagedPasses : soundPasses).inc(),
   };
 }
 
 function occurrenceCounters(registry: Registry): Record<Occurrence, Counter.Internal> {
   const registers = [registry];
   const counter = (name: string, help: string): Counter => new Counter({ name, help, registers });
-  const byResult = (name: string, help: string): ((result: string) => Counter.Internal) => {
-    const family = new Counter({ name, help, labelNames: ['result'], registers });
-    return (result) => {
-      // Prometheus sees no increase in a series that starts at 1.
-      family.inc({ result }, 0);
-      return family.labels(result);
-    };
-  };
-  const cacheReads = byResult('etcfs_cache_reads_total', 'Reads of metadata, by whether the cache held all of it.');
-  const pages = byResult('etcfs_readdir_page_total', 'Listing pages, by whether they had to read the directory.');
-  const fences = byResult('etcfs_fences_total', 'Attempts of this node to fence another.');
+  const cacheReads = byResult(
+    registry,
+    'etcfs_cache_reads_total',
+    'Reads of metadata, by whether the cache held all of it.',
+  );
+  const pages = byResult(
+    registry,
+    'etcfs_readdir_page_total',
+    'Listing pages, by whether they had to read the directory.',
+  );
+  const fences = byResult(registry, 'etcfs_fences_total', 'Attempts of this node to fence another.');
   return {
     cacheHit: cacheReads('hit'),
     cacheMiss: cacheReads('miss'),
@@ -66,21 +68,11 @@ function occurrenceCounters(registry: Registry): Record<Occurrence, Counter.Inte
   };
 }
 
-function scrubReporter(registry: Registry): Meter['scrubbed'] {
-  const registers = [registry];
-  const found = new Gauge({
-    name: 'etcfs_scrub_findings',
-    help: "Damage found by this node's last pass of the scrubber.",
-    labelNames: ['rule'],
-    registers,
-  });
-  const ended = new Gauge({
-    name: 'etcfs_scrub_last_pass_timestamp_seconds',
-    help: 'When that pass ended, or 0.',
-    registers,
-  });
-  return (findings) => {
-    for (const [rule, count] of findings) found.set({ rule }, count);
-    ended.setToCurrentTime();
+function byResult(registry: Registry, name: string, help: string): (result: string) => Counter.Internal {
+  const family = new Counter({ name, help, labelNames: ['result'], registers: [registry] });
+  return (result) => {
+    // Prometheus sees no increase in a series that starts at 1.
+    family.inc({ result }, 0);
+    return family.labels(result);
   };
 }

@@ -117,8 +117,13 @@ export class EtcdClient implements Etcd {
   }
 
   async usedBytes(): Promise<number> {
+    return (await this.database()).usedBytes;
+  }
+
+  /** As the current member sees it. An alarm holds for the whole cluster. */
+  async database(): Promise<{ usedBytes: number; hasAlarm: boolean }> {
     const status = await this.call(({ maintenance }, timeoutMs) => maintenance.status(within(timeoutMs)));
-    return Number(status.dbSizeInUse);
+    return { usedBytes: Number(status.dbSizeInUse), hasAlarm: status.errors.some((error) => /\balarm:/.test(error)) };
   }
 
   /** Asks every member, not just the current one. */
