@@ -50,7 +50,11 @@ async function measure(t, { makeParent = 'mkdir', add }) {
   const freshBytes = await usedBytes(etcd);
   await node.stop();
   const full = await atRest(etcd);
-  return [full.databaseBytes - empty.databaseBytes, freshBytes - empty.databaseBytes, full.memoryBytes - empty.memoryBytes];
+  return [
+    full.databaseBytes - empty.databaseBytes,
+    freshBytes - empty.databaseBytes,
+    full.memoryBytes - empty.memoryBytes,
+  ];
 }
 
 console.log("| Bytes for | Database, at rest | Database, just written | etcd's heap |\n|---|--:|--:|--:|");

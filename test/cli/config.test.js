@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { test } from 'node:test';
 import { Command, Option } from 'commander';
 import { addConfig } from '#etcfs/cli/config.js';
+import { defineEtcfs } from '#etcfs/cli/etcfs-commands.js';
 import { option } from '#etcfs/cli/program.js';
 import * as values from '#etcfs/cli/values.js';
 import { Refusal } from '#etcfs/runtime/refusal.js';
@@ -23,7 +24,7 @@ async function settle({ flags = [], env = {}, text, path = file }) {
     .addOption(option('--etcd-endpoints <urls>', '', values.endpoints))
     .addOption(option('--lease-ttl <duration>', '', values.leaseTtlMs, '10s'))
     .addOption(option('--fence <kind>', '').choices(['none', 'agent']))
-    .addOption(option('--export <line>', 'repeatable', values.repeated))
+    .addOption(option('--export <line>', '', values.repeated))
     .addOption(option('--read-only', ''))
     .addOption(option('--no-cache', ''))
     .addOption(new Option('--force'))
@@ -44,7 +45,7 @@ async function settle({ flags = [], env = {}, text, path = file }) {
 test('a flag comes before the environment, and that before the file, for every kind of option', async () => {
   const text = 'node-id: 010\nlease-ttl: 3s\nexport: [/a, /b]\nread-only: yes\nno-cache: true\njson: true\n';
   const env = {
-    ETCFS_NODE_ID: 'env',
+    ETCFS_NODE_ID: 'env\r',
     ETCFS_LEASE_TTL: '',
     ETCFS_EXPORT: '/c\n\n/d\n',
     ETCFS_READ_ONLY: 'false',
@@ -79,6 +80,7 @@ test('a file is read as people save it', async () => {
     'node-id: a\netcd-endpoints: x:1,y:2\nexport: / *(ro)',
     '# old\rnode-id: a\retcd-endpoints: x:1,y:2\rexport: / *(ro)',
     '\uFEFF# ours\r\n\r\nNode_ID:\ta  # this host\r\nETCD-ENDPOINTS:\r\n  - x:1\r\n  - y:2\r\nexport: |\r\n  / *(ro)\r\n',
+    'node-id: |\n  a\netcd-endpoints: |\n  x:1\n  y:2\nexport: / *(ro)',
     '{"nodeId": "a", "etcdEndpoints": ["x:1", "y:2"], "export": ["/ *(ro)"]}',
     '---\nnode-id: "a"\netcd-endpoints: [x:1, y:2]\nexport: / *(ro)\nblock-device: for another command\n',
   ])
@@ -94,6 +96,9 @@ test('what is wrong with a file or a variable is named, with its line', async ()
     [{ text: 'config: /other' }, /"config" can only be given as a flag/],
     [{ text: 'export: /a\nExport: /b' }, /line 2: "Export" is set twice/],
     [{ text: 'node-id: [a, b]' }, /"node-id" is invalid. Expected one value/],
+    [{ env: { ETCFS_NODE_ID: 'a\nb' } }, /^ETCFS_NODE_ID is invalid. Expected one value/],
+    [{ text: ': a' }, /line 1: unknown key ""/],
+    [{ text: `export: ${'['.repeat(100_000)}` }, /line 1 is not valid YAML/],
     [{ text: '\nlease-ttl: 10' }, /line 2: "lease-ttl" is invalid. Expected a duration/],
     [{ text: 'fence: stonith' }, /Allowed choices are none, agent/],
     [{ text: 'export: []' }, /"export" needs a value/],
@@ -110,6 +115,24 @@ test('what is wrong with a file or a variable is named, with its line', async ()
     [{ text: 'fence: none' }, /required option '--node-id <id>'/],
   ])
     await assert.rejects(settle(given), (error) => (assert.match(error.message, cause), error instanceof Refusal));
+});
+
+test('a list in a file gives what the repeated flag does, for each option of serve that repeats', async () => {
+  async function serveOptions(...args) {
+    const program = new Command();
+    defineEtcfs(program);
+    const serve = program.commands.find((command) => command.name() === 'serve').action(() => {});
+    addConfig(program);
+    const required = ['--etcd-endpoints', 'x:1', '--block-device', 'd', '--node-id', 'a', '--listen', 'x:2'];
+    await program.parseAsync(['serve', ...required, ...args], { from: 'user' });
+    return serve.opts();
+  }
+  const names = ['export', 'fence-option', 'nbd-export', 'nbd-export-ro', 'nbd-allow'];
+  writeFileSync(file, names.map((name) => `${name}: [10.0.0.1, 10.0.0.2]\n`).join(''));
+  const fromFile = await serveOptions('--config', file);
+  const flags = names.flatMap((name) => [`--${name}=10.0.0.1`, `--${name}=10.0.0.2`]);
+  assert.deepEqual(fromFile, await serveOptions(...flags));
+  assert.deepEqual(fromFile.nbdExportRo, ['10.0.0.1', '10.0.0.2']);
 });
 
 test('one file serves init, serve and etcfsctl', async (t) => {

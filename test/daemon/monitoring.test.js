@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { readFileSync, truncateSync, writeFileSync } from 'node:fs';
 import { test } from 'node:test';
 import { ETCFS, startCluster } from '../support/cluster.js';
+import { ctlFor } from '../support/etcfsctl.js';
 import { route, scrape } from '../support/metrics.js';
 import { handleOf, ok } from '../support/nfs.js';
 import { eventually, inParallel, repository, run, wholeFile } from '../support/system.js';
@@ -121,6 +122,30 @@ test('a node that cannot read its device is not ready', async () => {
   writeFileSync(device, bytes);
   assert.deepEqual([ready, samples.etcfs_device_up], ['503 text/plain waiting for the device\n', 0]);
   await untilReadiness(a, READY);
+});
+
+test("the scrubber's findings show on every node, whichever made the pass", async (t) => {
+  const DANGLING = 'etcfs_scrub_findings{rule="dangling-entry"}';
+  await etcd.raw.plant({ 'dirent:1/dangling': Buffer.from('0000000000ffffff', 'hex') });
+  assert.equal((await ctlFor(t, etcd).run('scrub', '--now')).status, 2);
+  const { finishedAt } = JSON.parse(await etcd.raw.text('scrub:last'));
+  const all = await Promise.all(nodes.map(scrape));
+  for (const samples of all) {
+    assert.deepEqual([samples[DANGLING], samples['etcfs_scrub_findings{rule="cycle"}']], [1, 0]);
+    assert.equal(samples.etcfs_scrub_last_pass_timestamp_seconds, Date.parse(finishedAt) / 1000);
+  }
+  assert(all.some((samples) => samples['etcfs_scrub_passes_total{result="damaged"}'] > 0));
+});
+
+test("etcd's space alarm is shown, and a change that waited for it goes through once it is disarmed", async () => {
+  const { maintenance } = etcd.raw.client;
+  const alarm = { memberID: (await maintenance.status()).header.member_id, alarm: 'NOSPACE' };
+  await maintenance.alarm({ ...alarm, action: 'ACTIVATE' });
+  const created = a.nfs.create(root, 'waited');
+  assert.equal((await scrape(a)).etcfs_etcd_alarm, 1);
+  await maintenance.alarm({ ...alarm, action: 'DEACTIVATE' });
+  await ok(created);
+  assert.equal((await scrape(a)).etcfs_etcd_alarm, 0);
 });
 
 test('every metric in the dashboard, the alert rules and the manual exists, and the manual has them all', async () => {

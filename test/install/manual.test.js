@@ -1,0 +1,55 @@
+import assert from 'node:assert/strict';
+import { existsSync, readdirSync, readFileSync } from 'node:fs';
+import { dirname, join } from 'node:path';
+import { test } from 'node:test';
+import { Command } from 'commander';
+import { addConfig } from '#etcfs/cli/config.js';
+import { defineEtcfs } from '#etcfs/cli/etcfs-commands.js';
+import { repository } from '../support/system.js';
+
+const read = (page) => readFileSync(repository(page), 'utf8');
+const prose = (page) => read(page).replace(/^ *```.*?^ *```/gms, '');
+const captures = (text, pattern) => [...text.matchAll(pattern)].map(([, captured]) => captured);
+const anchorOf = (heading) =>
+  heading
+    .toLowerCase()
+    .replace(/[^\w -]/g, '')
+    .replaceAll(' ', '-');
+
+function resolves(page, link) {
+  const [path, anchor] = link.split('#');
+  const target = path ? join(dirname(page), path) : page;
+  if (!existsSync(repository(target))) return false;
+  const anchors = () => captures(prose(target), /^#+ (.*)$/gm).map(anchorOf);
+  return !anchor || anchors().includes(anchor);
+}
+
+test("the manual's links lead to files and headings that exist", () => {
+  const pages = ['README.md', ...readdirSync(repository('docs')).map((name) => `docs/${name}`)];
+  const links = pages
+    .filter((page) => page.endsWith('.md'))
+    .flatMap((page) => captures(prose(page), /\]\((?!\w+:)([^)]+)\)/g).map((link) => [page, link]));
+  assert(links.length > 20);
+  assert.deepEqual(
+    links.filter(([page, link]) => !resolves(page, link)),
+    [],
+  );
+});
+
+test("each command's section of the manual lists the flags of its --help, and no others", () => {
+  const program = new Command();
+  defineEtcfs(program);
+  addConfig(program);
+  const sections = prose('docs/commands.md').split(/^## /m);
+  // A command's section takes in those that it links to.
+  const sectionsOf = (name) => {
+    const own = sections.find((section) => section.startsWith(`\`etcfs ${name}\``));
+    const linked = captures(own, /\]\(#(.*?)\)/g);
+    return [own, ...sections.filter((section) => linked.includes(anchorOf(section.split('\n')[0])))].join('\n');
+  };
+  for (const command of program.commands) {
+    const firstCells = captures(sectionsOf(command.name()), /^\| (`--.*?) \|/gm).join();
+    const shown = captures(command.helpInformation(), /^ {2}(--[\w-]+)/gm);
+    assert.deepEqual(captures(firstCells, /`(--[\w-]+)/g).sort(), shown.sort(), command.name());
+  }
+});
