@@ -22,13 +22,16 @@ const BOOT = `
   losetup /dev/loop0 /host/disk && chgrp disk /dev/loop0 && chmod 660 /dev/loop0
 
   echo '[Unit]' | tee /units/{sysinit,basic}.target >/dev/null
-  printf '%s\\n' '[Service]' 'StandardOutput=append:/run/log' >/units/service.d/log.conf
+  # Under emulation on a busy machine, Node may take minutes to start.
+  printf '%s\\n' '[Service]' StandardOutput=append:/host/log TimeoutSec=infinity >/units/service.d/test.conf
+  mkdir /units/etcfs.service.d
+  printf '%s\\n' '[Service]' DevicePolicy=closed 'DeviceAllow=/dev/loop0 rw' >/units/etcfs.service.d/device.conf
   printf '%s\\n' '[Unit]' SuccessAction=exit-force FailureAction=exit-force \\
     '[Service]' Type=oneshot 'ExecStart=bash -euxo pipefail /host/steps' >/units/steps.service
   mount -t cgroup2 cgroup /sys/fs/cgroup
   container=test SYSTEMD_UNIT_PATH=/units SYSTEMD_GENERATOR_PATH=/none \\
-    unshare --pid --fork --mount-proc /lib/systemd/systemd --unit=steps.service || true
-  cat /run/log
+    unshare --pid --fork --mount-proc /lib/systemd/systemd --unit=steps.service --show-status=no || true
+  cat /host/log
   test -e /host/passed`;
 
 const STEPS = `
@@ -37,6 +40,8 @@ const STEPS = `
   test "$(ps -o user= "$(systemctl show -P MainPID etcfs)")" = etcfs
   test "$(cat "/sys/class/bdi/$(mountpoint -d /mnt/etcfs)/max_ratio")" = 10
   head -c 8M /dev/urandom | tee /host/random >/mnt/etcfs/random
+  findmnt -no OPTIONS /mnt/etcfs | grep 'vers=3,.*,hard,.*local_lock=none'
+  flock /mnt/etcfs/random sh -c '! flock --nonblock /mnt/etcfs/random true'
 
   exec 3>/mnt/etcfs/open
   echo before >&3
@@ -56,9 +61,14 @@ const STEPS = `
   systemctl stop etcfs
   test -z "$(findmnt -t nfs)"
   test "$(systemctl show -P Result etcfs)" = success
+
+  systemctl start etcfs-gateway
+  test "$(head -c 8 </dev/tcp/127.0.0.1/10809)" = NBDMAGIC
+  systemctl stop etcfs-gateway
+  test "$(systemctl show -P Result etcfs-gateway)" = success
   touch /host/passed`;
 
-test('under systemd, the loopback mount outlives a crash of its node, and goes before a node that is stopped', async (t) => {
+test('the units run, and the loopback mount outlives a crash of its node, and goes before a node that is stopped', async (t) => {
   requireTool('systemctl', "Debian's systemd");
   const [etcd, folder] = [await startEtcd(t, { host: HOST }), scratch(t)];
   const device = join(folder, 'disk');
@@ -67,11 +77,12 @@ test('under systemd, the loopback mount outlives a crash of its node, and goes b
   const files = {
     'etcfs.yml': `{ etcd-endpoints: '${etcd.endpoints}', block-device: /dev/loop0, node-id: guest, lease-ttl: 60s,
       listen: '127.0.0.1:2049', exports: /etc/etcfs/exports }`,
+    'gateway.yml': `{ etcd-endpoints: '${etcd.endpoints}', block-device: /dev/loop0, listen: '127.0.0.1:10809' }`,
     exports: '/ 127.0.0.1(rw,no_root_squash)\n',
     steps: STEPS,
   };
   for (const [name, text] of Object.entries(files)) writeFileSync(join(folder, name), text);
-  console.log(await bootGuest(t, folder, BOOT).finished());
+  await bootGuest(t, folder, BOOT).finished();
 
   assert.deepEqual(await raw.keys('arena:'), [], 'the second run took back the arenas of the first, and left cleanly');
   const { nfs } = await addNode('host');
