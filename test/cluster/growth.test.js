@@ -1,10 +1,17 @@
 import assert from 'node:assert/strict';
+import { truncateSync } from 'node:fs';
+import { join } from 'node:path';
 import { test } from 'node:test';
 import { growTo } from '#etcfs/cluster/growth.js';
 import { localRoute } from '#etcfs/cluster/route.js';
+import { makeSparseFile } from '#etcfs/storage/file-device.js';
+import { startCluster } from '../support/cluster.js';
+import { startEtcd } from '../support/etcd.js';
 import { ctlFor } from '../support/etcfsctl.js';
 import { startFilesystem } from '../support/in-process.js';
-import { eventually } from '../support/system.js';
+import { startGateway } from '../support/nbd.js';
+import { handleOf, ok } from '../support/nfs.js';
+import { eventually, scratch } from '../support/system.js';
 
 const MIB = 1 << 20;
 
@@ -40,4 +47,24 @@ test('a node whose host has not seen the larger device stays within what it sees
   for (let index = 2; index < 7; index++) assert.equal(await write(index), 'OK');
   await eventually('the free space', async () => (await peer.fs.capacity()).freeBytes === MIB - 4096);
   assert.equal((await raw.keys('arena:a/')).length, 4);
+});
+
+test('a disk behind a gateway grows too, and a fence there needs no confirmation', async (t) => {
+  const [etcd, path] = [await startEtcd(t), join(scratch(t), 'disk')];
+  await makeSparseFile(path, 2 * MIB);
+  const { uri } = await startGateway(t, etcd, path);
+  const settings = { etcd, device: uri, arena: '2M', nodes: 2, args: ['--fence', 'gateway'] };
+  const { nodes, root } = await startCluster(t, settings);
+  const [a, b] = nodes;
+  const ctl = ctlFor(t, etcd);
+  const file = await handleOf(a.nfs.create(root, 'f'));
+  truncateSync(path, 8 * MIB);
+  assert.equal((await ctl.json('grow')).totalBytes, 8 * MIB);
+  const parts = [1, 2, 3].map((byte) => Buffer.alloc(MIB, byte));
+  for (const [index, part] of parts.entries()) await ok(a.nfs.write(file, index * MIB, part));
+
+  a.process.signal('SIGSTOP');
+  assert.deepEqual((await ctl.json('fence', 'a')).quarantinedArenas, []);
+  assert.deepEqual(await etcd.raw.keys('free_arena:'), ['free_arena:0', 'free_arena:1']);
+  assert((await b.nfs.contents(file)).equals(Buffer.concat(parts)));
 });
