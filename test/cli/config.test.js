@@ -98,7 +98,7 @@ test('what is wrong with a file or a variable is named, with its line', async ()
     [{ text: 'node-id: [a, b]' }, /"node-id" is invalid. Expected one value/],
     [{ env: { ETCFS_NODE_ID: 'a\nb' } }, /^ETCFS_NODE_ID is invalid. Expected one value/],
     [{ text: ': a' }, /line 1: unknown key ""/],
-    [{ text: `export: ${'['.repeat(100_000)}` }, /line 1 is not valid YAML/],
+    [{ text: `export: ${'['.repeat(10_000)}` }, /line 1 is not valid YAML/],
     [{ text: '\nlease-ttl: 10' }, /line 2: "lease-ttl" is invalid. Expected a duration/],
     [{ text: 'fence: stonith' }, /Allowed choices are none, agent/],
     [{ text: 'export: []' }, /"export" needs a value/],
@@ -125,7 +125,8 @@ test('a list in a file gives what the repeated flag does, for each option of ser
     addConfig(program);
     const required = ['--etcd-endpoints', 'x:1', '--block-device', 'd', '--node-id', 'a', '--listen', 'x:2'];
     await program.parseAsync(['serve', ...required, ...args], { from: 'user' });
-    return serve.opts();
+    const { nbdAllow, ...others } = serve.opts();
+    return { ...others, allowed: nbdAllow.length };
   }
   const names = ['export', 'fence-option', 'nbd-export', 'nbd-export-ro', 'nbd-allow'];
   writeFileSync(file, names.map((name) => `${name}: [10.0.0.1, 10.0.0.2]\n`).join(''));

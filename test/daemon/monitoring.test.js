@@ -1,6 +1,7 @@
 import assert from 'node:assert/strict';
 import { readFileSync, truncateSync, writeFileSync } from 'node:fs';
 import { test } from 'node:test';
+import { AlarmAction, AlarmType } from 'etcd3';
 import { ETCFS, startCluster } from '../support/cluster.js';
 import { ctlFor } from '../support/etcfsctl.js';
 import { route, scrape } from '../support/metrics.js';
@@ -139,11 +140,11 @@ test("the scrubber's findings show on every node, whichever made the pass", asyn
 
 test("etcd's space alarm is shown, and a change that waited for it goes through once it is disarmed", async () => {
   const { maintenance } = etcd.raw.client;
-  const alarm = { memberID: (await maintenance.status()).header.member_id, alarm: 'NOSPACE' };
-  await maintenance.alarm({ ...alarm, action: 'ACTIVATE' });
+  const alarm = { memberID: (await maintenance.status()).header.member_id, alarm: AlarmType.Nospace };
+  await maintenance.alarm({ ...alarm, action: AlarmAction.Activate });
   const created = a.nfs.create(root, 'waited');
   assert.equal((await scrape(a)).etcfs_etcd_alarm, 1);
-  await maintenance.alarm({ ...alarm, action: 'DEACTIVATE' });
+  await maintenance.alarm({ ...alarm, action: AlarmAction.Deactivate });
   await ok(created);
   assert.equal((await scrape(a)).etcfs_etcd_alarm, 0);
 });
