@@ -53,7 +53,10 @@ provide_etcd() {
   return 1
 }
 
+has_node() { [[ $(node --version 2>/dev/null) =~ ^v(20\.(19|[2-9][0-9])|2[1-9]|[3-9][0-9])\. ]] && has npm; }
+
 provide_modules() {
+  has_node || { say "Install Node.js 20.19 or later, with npm, and run this again."; return 1; }
   [ node_modules/.package-lock.json -nt package-lock.json ] && return
   say "Installing the npm packages"
   npm ci --ignore-scripts --no-audit --no-fund

@@ -22,7 +22,11 @@ export async function readConfigFile(path: string): Promise<Map<string, ConfigEn
   const at = (offset: number): string => `${path} line ${lineCounter.linePos(offset).line}`;
   // A pretty error would quote the line, and that may hold a password.
   const options = { schema: 'failsafe', uniqueKeys: false, prettyErrors: false, lineCounter };
-  const { contents, errors, warnings } = parseDocument(await readText(path), options);
+  const source = await readText(path);
+  // Text copied from a web page has these, and YAML's complaint would be of something else.
+  const hardSpace = source.split('\n').findIndex((line) => /^[\w :-]*\u00a0/.test(line));
+  if (hardSpace >= 0) throw new Refusal(`${path} line ${hardSpace + 1} has a no-break space; type a plain one`);
+  const { contents, errors, warnings } = parseDocument(source, options);
   const [fault] = [...errors, ...warnings];
   if (fault) throw new Refusal(`${at(fault.pos[0])} is not valid YAML: ${fault.message}`);
 
@@ -40,7 +44,12 @@ export async function readConfigFile(path: string): Promise<Map<string, ConfigEn
   return entries;
 }
 
-const textOf = (node: ParsedNode | null): string | undefined => (isScalar(node) ? String(node.value) : undefined);
+/** A template's `null` is no value, and must not become a node's name or a password. */
+function textOf(node: ParsedNode | null): string | undefined {
+  if (!isScalar(node)) return undefined;
+  const text = String(node.value);
+  return node.type === 'PLAIN' && /^(~|null)$/i.test(text) ? '' : text;
+}
 
 async function readText(path: string): Promise<string> {
   try {

@@ -1,13 +1,13 @@
-// Measures what files, directories and extents take of etcd's database and memory: node test/bench/etcd-size.js
-import { readFileSync } from 'node:fs';
+// Measures what files, directories and extents take of etcd's database: node test/bench/etcd-size.js
 import { startCluster } from '../support/cluster.js';
 import { handleOf, ok } from '../support/nfs.js';
 import { inParallel, withCleanup } from '../support/system.js';
 
-const COUNT = 50_000;
+const COUNT = 10_000;
 const IN_FLIGHT = 64;
 const PER_PARENT = 1000;
 const NAME_BYTES = 20;
+const PATIENT = { deadline: Infinity };
 const BLOCK = Buffer.alloc(4096, 1);
 
 const nameOf = (index) => String(index).padStart(NAME_BYTES, 'n');
@@ -27,37 +27,32 @@ const KINDS = {
 
 const usedBytes = async ({ raw }) => Number((await raw.client.maintenance.status()).dbSizeInUse);
 
-/** Without history and the records of requests, and with etcd restarted, so that its heap holds no garbage of the load. */
-async function atRest(etcd) {
-  const { client } = etcd.raw;
+/** Without history, and without the records of requests, which hang on leases. */
+async function bytesAtRest(etcd) {
+  const { kv, leaseClient } = etcd.raw.client;
+  for (const { ID } of (await leaseClient.leaseLeases()).leases) await leaseClient.leaseRevoke({ ID }, PATIENT);
+  await kv.compact({ revision: await etcd.raw.revision(), physical: true }, PATIENT);
+  // etcd counts the pages that a compaction freed only after later transactions.
   const [member] = etcd.members;
-  for (const { ID } of (await client.leaseClient.leaseLeases()).leases) await client.leaseClient.leaseRevoke({ ID });
-  await client.kv.compact({ revision: await etcd.raw.revision(), physical: true }, { deadline: Infinity });
   await member.process.stop();
   member.start();
   await etcd.ready();
-  const [, kib] = /RssAnon:\s*(\d+)/.exec(readFileSync(`/proc/${member.process.pid}/status`, 'latin1'));
-  return { databaseBytes: await usedBytes(etcd), memoryBytes: kib * 1024 };
+  return usedBytes(etcd);
 }
 
 async function measure(t, { makeParent = 'mkdir', add }) {
   const { etcd, addNode } = await startCluster(t, { nodes: 0, size: '1G' });
-  const empty = await atRest(etcd);
+  const emptyBytes = await usedBytes(etcd);
   const { nfs, process: node } = await addNode('node1');
   const root = await handleOf(nfs.mount());
   const parents = await inParallel(COUNT / PER_PARENT, 1, (index) => handleOf(nfs[makeParent](root, nameOf(index))));
   await inParallel(COUNT, IN_FLIGHT, (index) => add(nfs, parents[index % parents.length], index));
   const freshBytes = await usedBytes(etcd);
   await node.stop();
-  const full = await atRest(etcd);
-  return [
-    full.databaseBytes - empty.databaseBytes,
-    freshBytes - empty.databaseBytes,
-    full.memoryBytes - empty.memoryBytes,
-  ];
+  return [(await bytesAtRest(etcd)) - emptyBytes, freshBytes - emptyBytes];
 }
 
-console.log("| Bytes for | Database, at rest | Database, just written | etcd's heap |\n|---|--:|--:|--:|");
+console.log('| Bytes for | At rest | Just written |\n|---|--:|--:|');
 for (const [name, kind] of Object.entries(KINDS)) {
   const totals = await withCleanup((t) => measure(t, kind));
   console.log(`| ${name} | ${totals.map((bytes) => Math.round(bytes / COUNT)).join(' | ')} |`);
