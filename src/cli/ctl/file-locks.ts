@@ -34,7 +34,10 @@ interface FileLock {
 /** Every host has a loopback address, so that one comes with the start of its kernel's boot ID. */
 const clientOf = ({ client, host }: Owner): string => printable(host ? `${client}@${host.boot.slice(0, 8)}` : client);
 
-export async function listFileLocks(context: Context, withPaths: boolean): Promise<Report & { json: object }> {
+export async function listFileLocks(
+  context: Context,
+  withPaths: boolean,
+): Promise<Report & { json: object; text: string }> {
   const index = new LockIndex();
   for await (const page of scan(context.runtime, context.etcd, FILE_LOCKS, undefined))
     for (const stored of page) index.apply(stored.key, stored);
