@@ -41,6 +41,8 @@ export class Registration implements Statd {
         await Rpcbind.use(this.runtime, (rpcbind) => this.look(rpcbind, whenSettled));
       } catch (error) {
         if (!(error instanceof CallFailed)) throw error;
+        // One that is only slow still has its entries.
+        if (error.isSilence && this.seen) return this.trouble;
         this.seen = undefined;
         this.trouble = `rpcbind does not answer: ${error.message}`;
       }

@@ -6,7 +6,21 @@ import { cleanup, eventually, launch, repository, requireTool, run, scratch } fr
 /** This side of the guests' bridge, in the namespace that test/kernel/run has made. */
 export const HOST = '192.0.2.1';
 export const FLOATING = '192.0.2.100';
-const LIMIT_MS = 900_000;
+/** Runs a node as its systemd unit does, and lets it open a test's files. */
+export const NOT_ROOT = [
+  'setpriv',
+  '--reuid=65534',
+  ...['inh', 'ambient'].map((set) => `--${set}-caps=+net_bind_service,+dac_override`),
+  '--pdeathsig=KILL',
+];
+const LIMIT_MS = 1_400_000;
+/** Starting a program is slow under emulation, so `await` sleeps without one. */
+const PRELUDE = `set -euo pipefail
+trap 'echo "failed: $BASH_COMMAND"' ERR
+mkfifo /run/silence
+tell() { : >"/host/$1"; }
+await() { until [ -e "/host/$1" ]; do read -rt 0.2 <>/run/silence || true; done; }
+`;
 
 export async function shell(t, script) {
   const { status, stdout, stderr } = await run(t, 'bash', ['-euo', 'pipefail', '-c', script]);
@@ -54,9 +68,7 @@ export async function addHost(t, addNode, id, number, args = []) {
 /** Boots Linux and runs `script` there. It may call `tell NAME` and `await NAME` to keep step with the test. */
 export function bootGuest(t, folder, script, number = 1) {
   requireTool('qemu-system-x86_64', "Debian's qemu-system-x86");
-  const prelude =
-    'set -euo pipefail\ntrap \'echo "failed: $BASH_COMMAND"\' ERR\ntell() { : >"/host/$1"; }\nawait() { until [ -e "/host/$1" ]; do sleep 0.2; done; }\n';
-  writeFileSync(join(folder, `script${number}`), prelude + script);
+  writeFileSync(join(folder, `script${number}`), PRELUDE + script);
   const guest = launch(t, repository('test/tools/linux-guest'), [`script${number}`], {
     cwd: folder,
     env: { ...process.env, GUEST: number },

@@ -9,7 +9,7 @@ import { handleOf, Nfs } from '../support/nfs.js';
 import { Locker, NLM, PORTMAP } from '../support/nlm.js';
 import { requireTool, scratch } from '../support/system.js';
 import { Tcp } from '../support/tcp.js';
-import { addHost, bootGuest, FLOATING, HOST, shell } from './guest.js';
+import { addHost, bootGuest, FLOATING, HOST, NOT_ROOT, shell } from './guest.js';
 
 const ROWS = 1000;
 const TRANSACTIONS = Number(process.env.TRANSACTIONS ?? 25);
@@ -130,9 +130,10 @@ test("a mount on the node's own host locks through it, with or without rpcbind, 
   await shell(t, `truncate -s 64M ${folder}/disk`);
   const { raw } = await startCluster(t, { etcd, nodes: 0, device: join(folder, 'disk') });
   const round = (name) => `
-    ${ETCFS} serve --etcd-endpoints ${etcd.endpoints} --block-device /host/disk --node-id local --listen 0.0.0.0:2049 \\
-      --lease-ttl 60s --export '/ *(rw,no_root_squash,insecure)' 2>/tmp/${name} &
-    until grep -q serving /tmp/${name}; do kill -0 $! || cat /tmp/${name} /none; sleep 1; done
+    : >/host/${name}.log
+    ${NOT_ROOT.join(' ')} ${ETCFS} serve --etcd-endpoints ${etcd.endpoints} --block-device /host/disk \\
+      --node-id local --listen 0.0.0.0:2049 --lease-ttl 60s --export '/ *(rw,no_root_squash,insecure)' 2>>/host/${name}.log &
+    until [[ $(</host/${name}.log) = *serving* ]]; do kill -0 $! || cat /host/${name}.log /none; sleep 3; done
     mount -t nfs -o vers=3 127.0.0.1:/ /mnt; exec 9>/mnt/${name}; flock 9; tell ${name}-held
     await ${name}-seen; flock -u 9; tell ${name}-free
     await ${name}-taken; flock 9; tell ${name}-woke

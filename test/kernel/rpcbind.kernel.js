@@ -1,12 +1,12 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { startCluster } from '../support/cluster.js';
-import { Nfs, opaque } from '../support/nfs.js';
+import { hardMount, startCluster } from '../support/cluster.js';
+import { handleOf, Nfs, ok, opaque } from '../support/nfs.js';
 import { Locker, NLM, PORTMAP } from '../support/nlm.js';
 import { eventually, launch, requireTool, run, scratch } from '../support/system.js';
 import { Tcp } from '../support/tcp.js';
 import { boundSocket, Udp } from '../support/udp.js';
-import { HOST, shell } from './guest.js';
+import { HOST, NOT_ROOT, shell } from './guest.js';
 
 const OURS = [
   '100003 3 tcp',
@@ -17,10 +17,6 @@ const OURS = [
   '100024 1 tcp',
   '100024 1 udp',
 ];
-/** As the systemd unit runs a node, and able to open this test's files. */
-const RIGHTS = '+net_bind_service,+dac_override';
-const NOT_ROOT = ['setpriv', '--reuid=65534', `--inh-caps=${RIGHTS}`, `--ambient-caps=${RIGHTS}`, '--pdeathsig=KILL'];
-
 /** What the kernel's lockd does at the host's first mount. */
 async function takeNlmAsRoot() {
   const socket = await Tcp.open(undefined, { path: '/run/rpcbind.sock' });
@@ -57,6 +53,11 @@ test('a node registers with a real rpcbind, shares NSM with rpc.statd, and leave
   assert.equal(await at((port) => port === '2049'), OURS.join());
   await second.process.stop();
   await weHave('the entries after a neighbour has left', OURS);
+  rpcbind.signal('SIGSTOP');
+  // Linux asks for FSINFO as it mounts, and the reply waits for a look at rpcbind.
+  const local = hardMount(t, () => 2049, { host: HOST });
+  for (let looks = 0; looks < 2; looks++) await ok(local.fsinfo(await handleOf(local.mount())));
+  assert.equal(node.logs('mount with').length, 1, 'a slow rpcbind changes no advice');
   await rpcbind.stop('SIGKILL');
   await startRpcbind();
   await weHave('the entries after a restart of rpcbind', OURS);
