@@ -1,4 +1,5 @@
 import { FileExports, type FileExport } from '../gateway/file-exports.js';
+import { StaleConnections } from '../gateway/stale-connections.js';
 import { NbdServer, type NbdServerOptions } from '../nbd/server.js';
 import { formatAddress } from '../runtime/network.js';
 import type { Runtime } from '../runtime/runtime.js';
@@ -24,8 +25,9 @@ export class NbdService implements Service {
     this.runtime.log.info({ address: formatAddress(await this.server.listen()) }, 'listening for NBD');
   }
 
-  serve({ lifetime, fs, store }: Run): void {
-    this.server.serve(new FileExports(lifetime, fs, store.cache, this.options.exports));
+  serve({ lifetime, fs, store, session }: Run): void {
+    const stale = new StaleConnections(lifetime, store.cache, session.node);
+    this.server.serve(new FileExports(lifetime, fs, stale, this.options.exports));
   }
 
   drain(): Promise<void> {

@@ -1,5 +1,5 @@
 import type { Session } from '../cluster/join.js';
-import { present, put, remove } from '../etcd/requests.js';
+import { put, remove } from '../etcd/requests.js';
 import { FsError } from '../meta/fs-error.js';
 import { isDirectory, isRegular } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
@@ -14,8 +14,6 @@ import { resolveDirectory } from './paths.js';
 /** Keeps a regular file from being deleted with its last name, until it is released or the run ends. */
 export interface Hold {
   readonly ino: Ino;
-  /** Tells the file's holders on other nodes that a new client is about to write. */
-  announceWriter(): Promise<void>;
   release(): Promise<void>;
 }
 
@@ -48,19 +46,7 @@ export class OpenFiles {
     const key = keys.hold(plan.ino, holder);
     return {
       ino: plan.ino,
-      announceWriter: async () => {
-        const { applied } = await store.attempt({ checks: [present(key)], writes: [put(key, EMPTY, lease)] });
-        if (!applied) throw new FsError('ESTALE');
-      },
       release: async () => void (await store.attempt({ checks: [], writes: [remove(key)] })),
     };
-  }
-
-  /** Calls `listener` for each announcement by another node, before any barrier passes it. */
-  onForeignWriter(listener: (ino: Ino) => void): void {
-    this.store.cache.table(keys.HOLDS).follow((key, current) => {
-      const [ino, node] = keys.partsOf(key);
-      if (current && current.version > 1 && node !== this.session.node) listener(Number(ino) as Ino);
-    });
   }
 }

@@ -1,17 +1,13 @@
 import type { Filesystem } from '../fs/filesystem.js';
 import type { Hold } from '../fs/open-files.js';
-import type { Cache } from '../meta/cache/cache.js';
 import { FsError } from '../meta/fs-error.js';
-import type { Ino, Name } from '../meta/keys.js';
+import type { Name } from '../meta/keys.js';
 import { OptionRefused, Refused } from '../nbd/protocol.js';
 import type { Catalog, Client, Volume } from '../nbd/volume.js';
 import { printable } from '../runtime/refusal.js';
-import { inBackground, type Runtime } from '../runtime/runtime.js';
-import { repeat } from '../runtime/waiting.js';
+import type { Runtime } from '../runtime/runtime.js';
 import { FileVolume } from './file-volume.js';
-
-const PULSE_MS = 250;
-const STALLED_MS = 1500;
+import type { StaleConnections } from './stale-connections.js';
 
 export interface FileExport {
   readonly name: string;
@@ -29,36 +25,31 @@ interface OpenExport {
 export class FileExports implements Catalog {
   readonly names: readonly string[];
   private readonly opened = new Map<FileExport, OpenExport>();
-  private readonly volumes = new Set<FileVolume>();
-  /** When this node last set out to catch up with etcd, and did. */
-  private upToDateMs = -Infinity;
 
   constructor(
     private readonly runtime: Runtime,
     private readonly fs: Filesystem,
-    private readonly cache: Cache,
+    private readonly stale: StaleConnections,
     private readonly exports: readonly FileExport[],
   ) {
     this.names = exports.map(({ name }) => name);
-    fs.openFiles.onForeignWriter((ino) => this.dropIfStalled(ino));
-    inBackground(repeat(runtime, PULSE_MS, () => (this.volumes.size > 0 ? this.catchUp() : undefined)));
   }
 
   async open(name: string, client: Client): Promise<Volume> {
     const found = this.exports.find((each) => each.name === name);
     if (!found) throw new OptionRefused(Refused.unknown, 'there is no export of that name');
     const description = printable(`/${found.path.join('/')}`);
-    await this.catchUp();
+    await this.stale.catchUp();
     const open = this.opened.get(found) ?? { hold: this.fs.openFiles.hold(found.path), connections: 0 };
     this.opened.set(found, open);
     open.connections++;
     try {
       const hold = await open.hold;
       const { size } = await this.fs.attributes.get(hold.ino);
-      const close = (): Promise<void> => (this.volumes.delete(volume), this.leave(found, open));
+      const close = (): Promise<void> => (this.stale.watched.delete(volume), this.leave(found, open));
       const opening = { hold, client, sizeBytes: size, readOnly: found.readOnly, description, close };
       const volume: FileVolume = new FileVolume(this.runtime.clock, this.fs, opening);
-      this.volumes.add(volume);
+      if (!found.readOnly) this.stale.watched.add(volume);
       return volume;
     } catch (error) {
       await this.leave(found, open);
@@ -71,23 +62,5 @@ export class FileExports implements Catalog {
     if (--open.connections > 0) return;
     this.opened.delete(found);
     await (await open.hold.catch(() => undefined))?.release();
-  }
-
-  private async catchUp(): Promise<void> {
-    const sentMs = this.runtime.clock.monotonicMs();
-    await this.cache.barrier();
-    this.upToDateMs = sentMs;
-  }
-
-  /**
-   * A client that gave up on this node goes on through another. The writes that it left here, in a socket or half
-   * done, must not land on its newer ones.
-   */
-  private dropIfStalled(ino: Ino): void {
-    const nowMs = this.runtime.clock.monotonicMs();
-    for (const { opening, busySinceMs, readOnly } of this.volumes) {
-      if (opening.hold.ino === ino && !readOnly && nowMs - Math.min(this.upToDateMs, busySinceMs) > STALLED_MS)
-        void opening.client.cutOff('it sat through a stall, and the file is now written through another node');
-    }
   }
 }

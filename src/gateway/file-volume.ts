@@ -27,7 +27,6 @@ export class FileVolume implements Volume {
   readonly description: string;
   /** In the order in which they began. */
   private readonly running = new Set<{ readonly sinceMs: number }>();
-  private announced: Promise<void> | undefined;
 
   constructor(
     private readonly clock: Clock,
@@ -52,7 +51,7 @@ export class FileVolume implements Volume {
   }
 
   write(offset: number, data: Buffer): Promise<void> {
-    return this.change((caller) => this.store(caller, offset, data));
+    return this.request((caller) => this.store(caller, offset, data));
   }
 
   flush(): Promise<void> {
@@ -60,11 +59,11 @@ export class FileVolume implements Volume {
   }
 
   trim(range: Range): Promise<void> {
-    return this.change((caller) => this.punch(caller, range));
+    return this.request((caller) => this.punch(caller, range));
   }
 
   zero(range: Range, mayLeaveHole: boolean): Promise<void> {
-    return this.change(async (caller) => {
+    return this.request(async (caller) => {
       const left = mayLeaveHole ? await this.punch(caller, range).then(() => partialBlocksOf(range)) : piecesOf(range);
       for (const { offset, length } of left) await this.store(caller, offset, ZEROS.subarray(0, length));
     });
@@ -100,13 +99,6 @@ export class FileVolume implements Volume {
   private async punch(caller: Caller, { offset, length }: Range): Promise<void> {
     const [start, end] = [blockCeil(offset), blockFloor(offset + length)];
     if (start < end) await this.fs.sparse.punch(caller, this.opening.hold.ino, start, end);
-  }
-
-  private change(work: (caller: Caller) => Promise<void>): Promise<void> {
-    return this.request(async (caller) => {
-      await (this.announced ??= this.opening.hold.announceWriter());
-      await work(caller);
-    });
   }
 
   private async request<T>(work: (caller: Caller) => Promise<T>): Promise<T> {

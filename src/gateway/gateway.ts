@@ -2,6 +2,7 @@ import { listMembers, type Member } from '../cluster/members.js';
 import { EtcdError, type Etcd } from '../etcd/etcd.js';
 import { get } from '../etcd/requests.js';
 import { readFormat } from '../meta/format.js';
+import { FsError } from '../meta/fs-error.js';
 import { INIT_CLAIM } from '../meta/keys.js';
 import { NbdError, OptionRefused, Refused } from '../nbd/protocol.js';
 import type { Catalog, Client, Volume } from '../nbd/volume.js';
@@ -145,7 +146,7 @@ export class Gateway implements Catalog {
   }
 }
 
-/** Of etcd or of the device. */
+/** Of etcd or of the device. A damaged record counts, as it leaves the gateway unable to judge. */
 function isOutage(error: unknown): boolean {
-  return error instanceof EtcdError || error instanceof Refusal || 'syscall' in Object(error);
+  return [EtcdError, FsError, Refusal].some((kind) => error instanceof kind) || 'syscall' in Object(error);
 }

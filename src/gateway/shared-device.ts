@@ -12,7 +12,7 @@ const ZEROS = Buffer.alloc(PIECE_BYTES);
 /** The gateway's device, as all of its connections use it together. */
 export class SharedDevice {
   private readonly turns = new RangeLock();
-  private readonly flushes = new Rounds(() => this.attempt(this.device.flush(), true));
+  private readonly flushes = new Rounds(() => this.attempt(() => this.device.flush(), true));
   /** How often unflushed writes may have been lost, and how many of those some client has been told of. */
   private losses = 0;
   private reportedLosses = 0;
@@ -29,7 +29,7 @@ export class SharedDevice {
       sizeBytes: this.device.sizeBytes,
       read: (range) => this.read(range),
       write: (offset, data) => this.write(offset, data),
-      zero: (range) => this.zero(range, client),
+      zero: (range, mayLeaveHole) => this.zero(range, mayLeaveHole, client),
       // Node has no call to discard blocks or to find holes, and the protocol lets a server do neither.
       trim: () => Promise.resolve(),
       allocation: ({ length }) => Promise.resolve([{ length, isHole: false }]),
@@ -45,7 +45,7 @@ export class SharedDevice {
 
   private async read({ offset, length }: Range): Promise<Buffer> {
     const data = Buffer.allocUnsafe(length);
-    await this.attempt(this.device.read(offset, data));
+    await this.attempt(() => this.device.read(offset, data));
     return data;
   }
 
@@ -55,21 +55,23 @@ export class SharedDevice {
     return this.turns.during(start, end, async () => {
       const blocks = end - start === data.length ? data : await this.read({ offset: start, length: end - start });
       if (blocks !== data) data.copy(blocks, offset - start);
-      await this.attempt(this.device.write(start, blocks));
+      await this.attempt(() =>
+        end > this.device.sizeBytes ? Promise.reject(new Error('it has shrunk')) : this.device.write(start, blocks),
+      );
     });
   }
 
-  /** Leaves alone what is zero already, so that a sparse file stays sparse. */
-  private async zero(range: Range, client: Client): Promise<void> {
+  /** If it may, it leaves alone what is zero already, so that a sparse file stays sparse. */
+  private async zero(range: Range, mayLeaveHole: boolean, client: Client): Promise<void> {
     for (const piece of piecesOf(range)) {
       if (client.isGone) throw new NbdError('ESHUTDOWN', 'the connection is closed');
       const zeros = ZEROS.subarray(0, piece.length);
-      if (!zeros.equals(await this.read(piece))) await this.write(piece.offset, zeros);
+      if (!mayLeaveHole || !zeros.equals(await this.read(piece))) await this.write(piece.offset, zeros);
     }
   }
 
-  private attempt(transfer: Promise<void>, isFlush = false): Promise<void> {
-    return transfer.catch((error: NodeJS.ErrnoException) => {
+  private attempt(transfer: () => Promise<void>, isFlush = false): Promise<void> {
+    return transfer().catch((error: NodeJS.ErrnoException) => {
       const isFull = error.code === 'ENOSPC' || error.code === 'EDQUOT';
       // A device that has been away, however briefly, may come back without what was in its cache.
       if (isFlush || !isFull) this.losses++;

@@ -26,6 +26,7 @@ export class Session implements Client {
   private room: Deferred<void> | undefined;
   private running = 0;
   private idle: Deferred<void> | undefined;
+  private isInHandshake = true;
   private isStopping = false;
 
   constructor(
@@ -47,6 +48,7 @@ export class Session implements Client {
     let terms: Terms | undefined;
     try {
       terms = await new ServerHandshake(channel, this, catalog, certificates).run().finally(cancel);
+      this.isInHandshake = false;
       if (terms) await this.readRequests(terms);
     } catch (error) {
       if (!(this.isStopping && error instanceof Disconnected)) this.fail(error);
@@ -59,7 +61,8 @@ export class Session implements Client {
   /** Takes no more requests, and lets those under way be answered. */
   stop(): void {
     this.isStopping = true;
-    this.channel.stopReading('the server is stopping');
+    if (this.isInHandshake) this.channel.close();
+    else this.channel.stopReading('the server is stopping');
     this.room?.resolve();
   }
 

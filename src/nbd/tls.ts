@@ -6,6 +6,7 @@ import { Disconnected } from './protocol.js';
 /** With a CA, the client must show a certificate that it signed. Only a `tls.Server` checks that. */
 export function secureAsServer(plain: Socket, certificates: Certificates): Promise<Socket> {
   return new Promise((resolve, reject) => {
+    plain.on('close', () => reject(new Disconnected('the connection was closed while TLS started')));
     createServer({ ...certificates, requestCert: certificates.ca !== undefined })
       .on('secureConnection', resolve)
       .on('tlsClientError', (error) => reject(new Disconnected(`TLS failed: ${error.message}`)))

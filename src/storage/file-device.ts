@@ -45,7 +45,7 @@ export class FileDevice implements Device {
     return this.poolFor(length).lend(async (buffer) => {
       for (let done = 0; done < length;) {
         const { bytesRead } = await this.file.read(buffer, done, length - done, start + done);
-        if (bytesRead === 0) throw new Error(`the device ends at byte ${start + done}`);
+        if (bytesRead === 0) throw endedAt(start + done);
         done += bytesRead;
       }
       buffer.copy(target, 0, offsetBytes - start);
@@ -79,6 +79,11 @@ export class FileDevice implements Device {
     assert(length <= this.large.bufferBytes);
     return length <= this.small.bufferBytes ? this.small : this.large;
   }
+}
+
+/** Shaped as the system's own errors are, since it too is a fault of the device. */
+function endedAt(offsetBytes: number): NodeJS.ErrnoException {
+  return Object.assign(new Error(`the device ends at byte ${offsetBytes}`), { code: 'EIO', syscall: 'read' });
 }
 
 /** Runs `use` on a device. A transfer that fails there is the operator's to put right. */

@@ -66,15 +66,16 @@ export class ReconnectingDevice implements Device {
 
   private async keepConnected(): Promise<never> {
     const { run } = this;
-    for (let attempt = 0, mayYetWrite = false; ; await backOff(run, attempt++)) {
-      const device = await this.connect().catch((error: NodeJS.ErrnoException) => {
+    for (let attempt = 0, failures = 0, mayYetWrite = false; ; await backOff(run, attempt++)) {
+      const device = await this.connect().catch((error: unknown) => {
         run.signal.throwIfAborted();
-        // With nothing on its port, the server that had those writes is gone.
-        if (error.code === 'ECONNREFUSED') mayYetWrite = false;
-        if (attempt % ATTEMPTS_PER_WARNING === 0) run.log.warn({ cause: messageOf(error) }, 'waiting for the device');
+        if (failures++ % ATTEMPTS_PER_WARNING === 0)
+          run.log.warn({ cause: messageOf(error) }, 'waiting for the device');
       });
       if (!device) continue;
-      // Their blocks must never be used again, and a run has no other way to keep them.
+      failures = 0;
+      // Their blocks must never be used again, and a run has no other way to keep them. A refused connection meanwhile
+      // proves nothing: a proxy or a firewall may have refused it.
       if (mayYetWrite) run.end('the NBD server may still carry out writes from its last connection');
       run.signal.throwIfAborted();
       const sinceMs = run.clock.monotonicMs();

@@ -1,7 +1,6 @@
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
-import { join } from 'node:path';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { EVERY_KEY } from '#etcfs/etcd/requests.js';
@@ -11,7 +10,7 @@ import { startEtcd } from '../support/etcd.js';
 import { etcdClient } from '../support/in-process.js';
 import { checkStore } from '../support/invariants.js';
 import { handleOf, ok } from '../support/nfs.js';
-import { eventually, requireTool, run, scratch } from '../support/system.js';
+import { eventually, run } from '../support/system.js';
 
 /** Makes, writes and renames files through one node and reads them through another, until told to stop. */
 function keepWorking({ nodes, root }) {

@@ -1,6 +1,6 @@
 // Real nodes that share nothing but etcd and a gateway.
 import assert from 'node:assert/strict';
-import { readFileSync, writeFileSync } from 'node:fs';
+import { readFileSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
 import { makeCertificates } from '../support/certificates.js';
@@ -9,7 +9,7 @@ import { startEtcd } from '../support/etcd.js';
 import { checkStore } from '../support/invariants.js';
 import { nbdProxy, RawNbd, sparseFile, startGateway, tool, WRITE } from '../support/nbd.js';
 import { handleOf, ok } from '../support/nfs.js';
-import { eventually, inParallel, run, scratch } from '../support/system.js';
+import { eventually, inParallel, repository, run, scratch } from '../support/system.js';
 
 const MIB = 1 << 20;
 const FENCED = ['--fence', 'gateway'];
@@ -87,6 +87,32 @@ test('a gateway that is killed stalls the nodes, changes their verifiers, and lo
   assert((await nodes[1].nfs.contents(file)).equals(expected));
   assert.deepEqual([await raw.keys('fence_'), nodes[0].logs('serving').length], [[], 1]);
   checkStore(await raw.all());
+});
+
+test('nodes use a disk that has grown behind the gateway', async (t) => {
+  const { etcd, gateway, path } = await gatewayOn(t, MIB);
+  const { nfs, root } = await startCluster(t, { etcd, device: gateway.uri, arena: '1M' });
+  truncateSync(path, 4 * MIB);
+  const grow = await run(t, repository('bin/etcfsctl'), ['--etcd-endpoints', etcd.endpoints.join(), 'grow']);
+  assert.equal(grow.status, 0, grow.stderr);
+  const file = await handleOf(nfs.create(root, 'f'));
+  for (const mib of [0, 1, 2]) await ok(nfs.write(file, mib * MIB, Buffer.alloc(MIB, 7)));
+  assert((await nfs.contents(file)).equals(Buffer.alloc(3 * MIB, 7)));
+});
+
+test('another gateway at the same address does not vouch for the writes that the first one had', async (t) => {
+  const { etcd, gateway, path } = await gatewayOn(t, 4 * MIB);
+  const [proxy, second] = [await nbdProxy(t, gateway.port), await startGateway(t, etcd, path)];
+  const { node, nfs, root, raw } = await startCluster(t, { etcd, device: proxy.uri, arena: '1M', args: FENCED });
+  const file = await handleOf(nfs.create(root, 'f'));
+  await ok(nfs.write(file, 0, Buffer.from('one')));
+  proxy.serverPort = second.port;
+  await gateway.process.stop();
+  await ok(nfs.write(file, 3, Buffer.from('two')));
+  assert.deepEqual(
+    [`${await nfs.contents(file)}`, node.logs('serving').length, await raw.keys('arena:')],
+    ['onetwo', 2, ['arena:a/0', 'arena:a/1']],
+  );
 });
 
 test("with no fence asked for, a dead node's connection is still closed", async (t) => {

@@ -168,30 +168,33 @@ test('an unlink that was planned before a file was opened does not delete it', a
   assert.deepEqual([await client.status(WRITE, 0, text('x')), await raw.keys('orphan:')], ['OK', [`orphan:b/${ino}`]]);
 });
 
-test('a write left in a stalled node is dropped once its client writes through another', async (t) => {
-  const { ino, viaA, viaB } = await disk(t, 'moved');
-  const [left, held] = [await viaA(), gate()];
-  await left.ok(WRITE, 0, text('first'));
+test('a write left in a stalled node is dropped if a peer has written that file, and only then', async (t) => {
+  const peers = {
+    'takes the lock': [() => {}, (other) => other.ok(WRITE, 0, text('newer'))],
+    'had the lock': [(other) => other.ok(WRITE, B, text('x')), (other) => other.ok(WRITE, 0, text('newer'))],
+    'writes over NFS': [() => {}, (_, ino) => b.write(ino, 0, 'newer', false)],
+    'only reads': [() => {}, (other) => other.ok(READ, 0, 5)],
+  };
+  const cases = await inParallel(4, 1, async (index) => {
+    const [name, [before, during]] = Object.entries(peers)[index];
+    const { ino, viaA, viaB } = await disk(t, name);
+    return { ino, before, during, left: await viaA(), other: await viaB() };
+  });
+  for (const { before, other } of cases) await before(other);
+  const held = gate();
   a.etcdTaps.get = async (real, request) => (await held.pass(), real(request));
-  const old = left.status(WRITE, 0, text('older'));
-  await sleep(2000);
-  await (await viaB()).ok(WRITE, 0, text('newer'));
+  const old = cases.map(({ left }) => left.status(WRITE, 0, text('older')));
+  const keepLock = setInterval(() => cases[1].before(cases[1].other), 500);
+  await sleep(5500);
+  clearInterval(keepLock);
+  for (const { during, other, ino } of cases) await during(other, ino);
   delete a.etcdTaps.get;
   held.open();
-  assert.equal(await old, 'closed');
-  await sleep(200);
-  assert.equal(`${await b.read(ino, 0, 5)}`, 'newer');
-});
-
-test('a slow write is carried out if peers only read that file, or write others', async (t) => {
-  const { viaA, viaB } = await disk(t, 'patient');
-  const [client, held] = [await viaA(), gate()];
-  a.etcdTaps.get = async (real, request) => (await held.pass(), real(request));
-  const slow = client.status(WRITE, 0, text('slow'));
-  await sleep(2000);
-  const reader = await viaB();
-  await b.write(await b.create('unrelated'), 0, 'x');
-  delete a.etcdTaps.get;
-  held.open();
-  assert.deepEqual([await slow, `${await reader.ok(READ, 0, 4)}`], ['OK', 'slow']);
+  assert.deepEqual(await Promise.all(old), ['closed', 'closed', 'closed', 'OK']);
+  await eventually('the dropped requests to end', async () => {
+    const holds = await Promise.all(cases.slice(0, 3).map(({ ino }) => raw.keys(`hold:${ino}/a/`)));
+    return holds.flat().length === 0;
+  });
+  const contents = await Promise.all(cases.map(({ ino }) => b.read(ino, 0, 5)));
+  assert.deepEqual(contents.map(String), ['newer', 'newer', 'newer', 'older']);
 });

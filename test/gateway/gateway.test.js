@@ -1,11 +1,12 @@
 // Who may write through a gateway, and what its fence proves. The gateway is in this process, so steps can be ordered.
 import assert from 'node:assert/strict';
+import { statSync, truncateSync } from 'node:fs';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ticketName } from '#etcfs/gateway/tickets.js';
 import { gate, startFilesystem } from '../support/in-process.js';
 import { gatewayInProcess } from '../support/nbd-in-process.js';
-import { RawNbd, READ, sparseFile, TRIM, WRITE, ZERO } from '../support/nbd.js';
+import { NO_HOLE, RawNbd, READ, sparseFile, TRIM, WRITE, ZERO } from '../support/nbd.js';
 import { wholeFile } from '../support/system.js';
 
 const B = 4096;
@@ -92,4 +93,36 @@ test('without etcd, a gateway neither admits a run nor confirms a fence', async 
   etcdTaps.get = () => Promise.reject(Object.assign(new Error('unreachable'), { syscall: 'connect' }));
   for (const name of [ticket('run', 'waiting'), ticket('fence', 'gone')])
     await assert.rejects(RawNbd.open(t, port, name), /SHUTDOWN: unreachable/);
+});
+
+test('a damaged record keeps runs out, and the gateway up', async (t) => {
+  const { port } = await gatewayInProcess(t, server, path);
+  const record = await raw.get('membership:live');
+  const { lease } = (await raw.client.get('membership:live').exec()).kvs[0];
+  await raw.client.put('membership:live').value('{').lease(lease);
+  await assert.rejects(RawNbd.open(t, port, ticket('run', 'live')), /SHUTDOWN: .*membership:live/);
+  await raw.client.put('membership:live').value(record).lease(lease);
+  await RawNbd.open(t, port, ticket('run', 'live'));
+});
+
+test('a disk that has shrunk fails its transfers, and serves again once it is back', async (t) => {
+  const disk = await sparseFile(t, 16 * B);
+  const { port, deviceTaps } = await gatewayInProcess(t, server, disk);
+  const client = await RawNbd.open(t, port);
+  deviceTaps.remeasure = (real) => real().then(() => truncateSync(disk, 0));
+  await assert.rejects(RawNbd.open(t, port), /SHUTDOWN: the device ends at byte 0/);
+  delete deviceTaps.remeasure;
+  assert.equal((await RawNbd.open(t, port)).size, 0);
+  assert.deepEqual([await client.status(WRITE, B, block(1)), await client.status(READ, B, B)], ['EIO', 'EIO']);
+  truncateSync(disk, 16 * B);
+  await RawNbd.open(t, port);
+  await client.ok(WRITE, B, block(1));
+});
+
+test('zeros take space only where the client asks for no hole', async (t) => {
+  const disk = await sparseFile(t, 16 * B);
+  const client = await RawNbd.open(t, (await gatewayInProcess(t, server, disk)).port);
+  await client.ok(ZERO, 0, 16 * B);
+  await client.ok(ZERO, 0, 2 * B, NO_HOLE);
+  assert.equal(statSync(disk).blocks * 512, 2 * B);
 });

@@ -1,14 +1,16 @@
 // The NBD client as a device, against servers that others wrote.
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
+import { once } from 'node:events';
 import { readFileSync, writeFileSync } from 'node:fs';
+import { createServer } from 'node:net';
 import { test } from 'node:test';
 import { NbdDevice } from '#etcfs/storage/nbd-device.js';
 import { ETCFS, startCluster } from '../support/cluster.js';
 import { startEtcd } from '../support/etcd.js';
 import { testRuntime } from '../support/in-process.js';
 import { checkStore } from '../support/invariants.js';
-import { nbdProxy, sparseFile, startNbdkit, startQemuNbd } from '../support/nbd.js';
+import { be, GO, nbdProxy, sparseFile, startNbdkit, startQemuNbd } from '../support/nbd.js';
 import { handleOf, ok } from '../support/nfs.js';
 import { eventually, run } from '../support/system.js';
 
@@ -64,6 +66,27 @@ test("a server's errors keep their codes", async (t) => {
   await assert.rejects(device.read(0, Buffer.alloc(1)), { code: 'EIO' });
 });
 
+test('a server that says it is shutting down is left', async (t) => {
+  const args = ['--filter=error', 'memory', '1M', 'error=ESHUTDOWN', 'error-rate=100%'];
+  const device = await connect(t, await startNbdkit(t, args));
+  await assert.rejects(device.write(0, Buffer.of(1)), /shutting down/);
+  assert.equal((await device.client.closed).hadUnansweredWrites, false);
+});
+
+test('a server from before GO is entered by EXPORT_NAME', async (t) => {
+  const refusal = [be(8, 0x3e889045565a9), be(4, GO), be(4, 2 ** 31 + 1), be(4, 0)];
+  const script = [Buffer.from('NBDMAGICIHAVEOPT\0\x01'), ...refusal, be(8, MIB), be(2, 5), Buffer.alloc(124)];
+  let heard = '';
+  const server = createServer((socket) => {
+    socket.on('data', (bytes) => (heard += bytes)).on('error', () => {});
+    socket.write(Buffer.concat(script));
+  });
+  await once(server.listen(0, '127.0.0.1'), 'listening');
+  t.after(() => void server.close());
+  assert.equal((await connect(t, server.address())).sizeBytes, MIB);
+  await eventually('the option', () => heard.endsWith('IHAVEOPT\0\0\0\x01\0\0\0\0'));
+});
+
 test('an export that could not keep a filesystem safe is refused', async (t) => {
   for (const [args, flaw] of [
     [['--filter=blocksize-policy', 'memory', '1M', ...strict(8192, 65536)], /blocks of 8192 bytes do not divide 4096/],
@@ -95,7 +118,7 @@ test('a write that a lost connection may still deliver keeps its arena out of us
   proxy.hold();
   const write = ok(nfs.write(file, 0, Buffer.alloc(MIB, 'old')));
   await eventually('the write to leave the node', () => proxy.heldBytes() > MIB);
-  proxy.dropClients();
+  await proxy.refuseWhile(() => eventually('a refusal', () => node.logs('waiting for the device').length > 0));
   await write;
   await ok(nfs.remove(root, 'f'));
   const other = await handleOf(nfs.create(root, 'g'));

@@ -197,7 +197,7 @@ export async function startQemuNbd(t, path) {
 export async function nbdProxy(t, serverPort) {
   const links = [];
   const proxy = createServer({ noDelay: true }, (client) => {
-    const link = { client, server: connect(serverPort, '127.0.0.1').setNoDelay(), opening: '' };
+    const link = { client, server: connect(network.serverPort, '127.0.0.1').setNoDelay(), opening: '' };
     links.push(link);
     for (const socket of [client, link.server]) socket.on('error', () => {});
     link.server.on('data', (bytes) => client.write(bytes)).on('close', () => link.held || client.destroy());
@@ -211,12 +211,20 @@ export async function nbdProxy(t, serverPort) {
   await once(proxy.listen(0, '127.0.0.1'), 'listening');
   cleanup(t, () => (proxy.close(), links.forEach(({ client, server }) => (client.destroy(), server.destroy()))));
   const holding = () => links.filter(({ held }) => held);
-  return {
+  const network = {
+    serverPort,
     uri: `nbd://127.0.0.1:${proxy.address().port}`,
     exportNames: () => links.flatMap(({ opening }) => /etcfs\/\w+\/\w+\/\d+\/\w{64}/.exec(opening) ?? []),
     hold: () => links.forEach((link) => (link.held = [])),
     heldBytes: () => holding().reduce((sum, { held }) => sum + Buffer.concat(held).length, 0),
-    dropClients: () => holding().forEach(({ client }) => client.destroy()),
+    /** Drops the clients that it holds, and takes no new ones for a while. */
+    async refuseWhile(wait) {
+      const { port } = proxy.address();
+      proxy.close();
+      for (const { client } of holding()) client.destroy();
+      await wait();
+      await once(proxy.listen(port, '127.0.0.1'), 'listening');
+    },
     /** Resolves when the server has closed those connections. */
     release: () =>
       Promise.all(
@@ -227,6 +235,7 @@ export async function nbdProxy(t, serverPort) {
         }),
       ),
   };
+  return network;
 }
 
 const PACKAGES = { nbdinfo: 'libnbd-bin', nbdcopy: 'libnbd-bin', 'qemu-img': 'qemu-utils', fio: 'fio' };

@@ -64,6 +64,7 @@ export class Cache {
   private readonly sources: Sources;
   private readonly tables = new Map<Key, Table>(TABLE_FAMILIES.map((family) => [family, new Table()]));
   private readonly barriers = new Rounds(() => this.readHead());
+  private readonly startOverListeners: (() => void)[] = [];
   private shown = ABSENT;
 
   constructor(
@@ -110,6 +111,11 @@ export class Cache {
 
   table(family: (typeof TABLE_FAMILIES)[number]): Table {
     return this.tables.get(family)!;
+  }
+
+  /** `listener` hears whenever changes were skipped, so that a key may have come and gone unseen. */
+  onStartOver(listener: () => void): void {
+    this.startOverListeners.push(listener);
   }
 
   /** Afterwards the cache shows every commit made before this call. Resolves to the revision of the last. */
@@ -191,6 +197,7 @@ export class Cache {
     this.sources.format = grown(this.format, found[0]);
     this.shown = revision;
     for (const { table, kvs } of copies) table.replace(kvs);
+    for (const listener of this.startOverListeners) listener();
     return revision;
   }
 

@@ -1,0 +1,56 @@
+import type { Key, KeyValue } from '../etcd/etcd.js';
+import type { Cache } from '../meta/cache/cache.js';
+import * as keys from '../meta/keys.js';
+import type { Ino } from '../meta/keys.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { repeat } from '../runtime/waiting.js';
+import type { FileVolume } from './file-volume.js';
+
+const PULSE_MS = 250;
+/** Longer than an etcd election, which must cost no connection, and shorter than a client waits for a reply. */
+const STALLED_MS = 5000;
+
+/**
+ * A client that gives up on a stalled node goes on through another. The writes that it left here, in a socket or half
+ * done, must not land on its newer ones. Those needed the file's exclusive lock, so a connection is closed if a peer
+ * has that lock at any time while this node or the connection is stalled.
+ */
+export class StaleConnections {
+  readonly watched = new Set<FileVolume>();
+  private readonly peerLocks = new Map<Key, Ino>();
+  /** When this node last set out to catch up with etcd, and did. */
+  private upToDateMs = -Infinity;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly cache: Cache,
+    private readonly node: string,
+  ) {
+    cache.table(keys.LOCKS).follow((key, current) => this.apply(key, current));
+    cache.onStartOver(() => this.closeStalled(() => true));
+    inBackground(repeat(runtime, PULSE_MS, () => (this.watched.size > 0 ? this.catchUp() : undefined)));
+  }
+
+  async catchUp(): Promise<void> {
+    const sentMs = this.runtime.clock.monotonicMs();
+    await this.cache.barrier();
+    this.closeStalled((ino) => [...this.peerLocks.values()].includes(ino));
+    this.upToDateMs = sentMs;
+  }
+
+  private apply(key: Key, current: KeyValue | undefined): void {
+    const [number, mode] = keys.partsOf(key);
+    if (current && mode === 'exclusive' && current.value.toString() !== this.node)
+      this.peerLocks.set(key, Number(number) as Ino);
+    this.closeStalled((ino) => ino === this.peerLocks.get(key));
+    if (!current) this.peerLocks.delete(key);
+  }
+
+  private closeStalled(peerMayHaveWritten: (ino: Ino) => boolean): void {
+    const nowMs = this.runtime.clock.monotonicMs();
+    for (const { opening, busySinceMs } of this.watched) {
+      if (nowMs - Math.min(this.upToDateMs, busySinceMs) > STALLED_MS && peerMayHaveWritten(opening.hold.ino))
+        void opening.client.cutOff('it sat through a stall while another node could write the file');
+    }
+  }
+}
