@@ -39,7 +39,7 @@ const GAUGES: readonly (readonly [name: string, help: string, read: Reading])[] 
   ['etcfs_etcd_up', '1 if etcd answers the node.', ({ health }) => health && Number(health.space !== undefined)],
   ['etcfs_device_up', '1 if the device answers the node.', ({ health }) => health && Number(health.deviceAnswers)],
   ['etcfs_space_size_bytes', 'The size of the filesystem.', ({ health }) => health?.space?.totalBytes],
-  ['etcfs_space_free_bytes', 'Free space, that in quarantine included.', ({ health }) => health?.space?.freeBytes],
+  ['etcfs_space_free_bytes', 'Free space, without that in quarantine.', ({ health }) => health?.space?.freeBytes],
   ['etcfs_etcd_used_bytes', "What is in use of etcd's database.", ({ health }) => health?.etcd?.usedBytes],
   [
     'etcfs_etcd_alarm',

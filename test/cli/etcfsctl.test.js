@@ -146,7 +146,10 @@ test('setting user.etcfs.publish has the writer publish and give up its lock, wh
   const flush = gate();
   node.deviceTaps.flush = (real) => flush.pass().then(real);
   await node.write(file, 0, 'pending', false);
-  const publishing = ctl.text('xattr', 'set', '/unpublished', 'user.etcfs.publish');
+  const publish = ['xattr', 'set', '/unpublished', 'user.etcfs.publish'];
+  assert.equal(await ctl.refusal(...publish, '--timeout', '0'), 'node a has not published the file in time');
+  assert.equal((await ctl.json('stat', '/unpublished')).writer, 'a');
+  const publishing = ctl.text(...publish);
   await eventually('the recall', async () => (await raw.keys(`lock_want:${file}/`)).length > 0);
   const lock = (await ctl.json('locks')).inodeLocks.find(({ ino }) => ino === file);
   assert.deepEqual(

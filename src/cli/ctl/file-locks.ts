@@ -10,6 +10,7 @@ import { plainAddress } from '../../runtime/network.js';
 import { printable, Refusal } from '../../runtime/refusal.js';
 import { reading, visiting } from './access.js';
 import { examples, reporting, type Context, type Report } from './command.js';
+import { nameText } from './names.js';
 import { counted, table } from './output.js';
 
 /** By a share's bits. */
@@ -60,7 +61,7 @@ function locksOf(ino: Ino, path: string | undefined, holding: Holding): FileLock
   const { owner, waits, share } = holding;
   const lock = (state: FileLock['state'], { start, end, exclusive }: Range, mode?: string): FileLock => ({
     ino,
-    path: path ? printable(path) : null,
+    path: path ? nameText(path) : null,
     client: clientOf(owner),
     name: printable(owner.name),
     process: owner.svid ?? null,

@@ -1,7 +1,7 @@
 import type { Command } from 'commander';
+import { writerLock } from '../../cluster/recall.js';
 import type { Cache } from '../../meta/cache/cache.js';
 import type { View } from '../../meta/cache/view.js';
-import * as keys from '../../meta/keys.js';
 import type { Ino } from '../../meta/keys.js';
 import { printable } from '../../runtime/refusal.js';
 import { cacheOf } from './access.js';
@@ -44,10 +44,7 @@ function statOf(cache: Cache, view: View, ino: Ino): Stat {
     const arena = Math.floor(diskOffset / cache.format.arenaBytes);
     return { offset, length, diskOffset, arena, node: printable(node), generation, sequence };
   });
-  const lock = cache
-    .table(keys.LOCKS)
-    .all()
-    .find(({ key }) => key.startsWith(keys.locksOfMode(ino, 'exclusive')));
+  const lock = writerLock(cache, ino);
   return { ...facts, writer: lock ? printable(lock.value.toString('latin1')) : null, extents };
 }
 

@@ -1,7 +1,7 @@
 import { createReadStream } from 'node:fs';
 import { buffer } from 'node:stream/consumers';
 import type { Command } from 'commander';
-import { InodeLocks } from '../../cluster/inode-locks.js';
+import { recall } from '../../cluster/recall.js';
 import { etcdQuotaBytes } from '../../cluster/runs.js';
 import type { Visit } from '../../cluster/visit.js';
 import { patiently } from '../../etcd/patience.js';
@@ -12,7 +12,7 @@ import { isNearlyFull } from '../../meta/history.js';
 import type { Ino } from '../../meta/keys.js';
 import { MAX_VALUE_BYTES, PUBLISH_XATTR } from '../../meta/plans/xattr.js';
 import { messageOf, Refusal } from '../../runtime/refusal.js';
-import { visiting } from './access.js';
+import { timeoutOption, visiting } from './access.js';
 import { examples, reporting, type Context, type Report } from './command.js';
 import { bytesOf, nameText } from './names.js';
 import { Path } from './path.js';
@@ -44,7 +44,7 @@ function defineGet(command: Command): void {
 }
 
 function defineSet(command: Command): void {
-  command.option('--file <file>', 'take the value from a file');
+  command.option('--file <file>', 'take the value from a file').addOption(timeoutOption('1m'));
   examples(
     command,
     'xattr set /f user.colour blue',
@@ -97,23 +97,22 @@ function withXattrs(
   work: (xattrs: Xattrs, ino: Ino) => Promise<Report>,
 ): Promise<Report> {
   return visiting(context, async (visit) => {
-    const xattrs = await xattrsOf(visit);
+    const xattrs = await xattrsOf(visit, command.opts<{ timeout?: number }>().timeout ?? 0);
     return new Path(command.args[0]!).use(visit.store.cache, (ino) => work(xattrs, ino));
   });
 }
 
-/** A visitor has nothing of its own to publish. It has a node do so as a reading peer does: by asking for the lock. */
-async function xattrsOf({ runtime, etcd, store, session }: Visit): Promise<Xattrs> {
-  const locks = new InodeLocks(runtime, store, session);
+/** A visitor has no lock of its own to give up. */
+async function xattrsOf(visit: Visit, timeoutMs: number): Promise<Xattrs> {
+  const { runtime, etcd, store } = visit;
   const usedBytes = await patiently(runtime, () => etcd.usedBytes());
   const requireRoom = (): void => {
     if (isNearlyFull(usedBytes, etcdQuotaBytes(store.cache) ?? Infinity)) throw new FsError('ENOSPC');
   };
-  const recall = async (ino: Ino): Promise<void> => {
-    if (!locks.hasForeignWriter(ino)) return;
-    const lock = locks.name(ino, 'shared');
-    await locks.acquire(lock);
-    await locks.release(lock);
-  };
-  return new Xattrs(store, { requireRoom }, { release: () => Promise.resolve() }, { recall });
+  return new Xattrs(
+    store,
+    { requireRoom },
+    { release: () => Promise.resolve() },
+    { recall: (ino) => recall(visit, ino, timeoutMs) },
+  );
 }
