@@ -16,6 +16,14 @@ import { decodeExtent } from './records.js';
 const LONGEST_SCAN_SECONDS = 120;
 const WATCH_STARTS_WITHIN_MS = 1000;
 
+const meets = (blocks: BlockBitmap, { first, count }: BlockRun): boolean =>
+  count > 0 && blocks.nextIn(first, first + count) < first + count;
+
+function occupy(referenced: BlockBitmap, shared: BlockBitmap, run: BlockRun): void {
+  if (meets(referenced, run)) shared.add(run);
+  referenced.add(run);
+}
+
 /**
  * Which blocks of the device some extent names. It has a watch of its own, because only an extent's previous value
  * says what its change has freed. The range runs on past `format` to `head`, so that every commit moves it.
@@ -23,6 +31,8 @@ const WATCH_STARTS_WITHIN_MS = 1000;
 export class BlockUsage {
   private readonly feed: Feed;
   private hasDamage = false;
+  /** Damage: blocks that several extents name. Only a new scan can tell when the last of them has gone. */
+  private shared = new BlockBitmap();
   referenced = new BlockBitmap();
 
   constructor(
@@ -55,12 +65,12 @@ export class BlockUsage {
     const { found } = await patiently(this.runtime, () => this.etcd.get({ ...get(FORMAT), revision }));
     this.format = grown(this.format, found[0]);
     this.hasDamage = false;
-    const referenced = new BlockBitmap();
+    const [referenced, shared] = [new BlockBitmap(), new BlockBitmap()];
     referenced.add({ first: 0, count: LABEL_BLOCKS });
     for await (const page of scan(this.runtime, this.etcd, EXTENTS, revision)) {
-      for (const extent of page) referenced.add(this.blocksOf(extent));
+      for (const extent of page) occupy(referenced, shared, this.blocksOf(extent));
     }
-    this.referenced = referenced;
+    [this.referenced, this.shared] = [referenced, shared];
     inBackground(this.releaseHistory(lease));
     return revision;
   }
@@ -79,8 +89,10 @@ export class BlockUsage {
 
   private apply(events: readonly WatchEvent[]): boolean {
     if (events.some(({ current, previous }) => !previous && current?.version !== 1)) return false;
-    for (const { previous } of events) if (previous) this.referenced.delete(this.blocksOf(previous));
-    for (const { current } of events) if (current) this.referenced.add(this.blocksOf(current));
+    const freed = events.flatMap(({ previous }) => (previous ? this.blocksOf(previous) : []));
+    if (freed.some((run) => meets(this.shared, run))) return false;
+    for (const run of freed) this.referenced.delete(run);
+    for (const { current } of events) if (current) occupy(this.referenced, this.shared, this.blocksOf(current));
     return true;
   }
 

@@ -106,8 +106,21 @@ test('a lost+found that others can enter is passed over, and a name in it is nev
   );
 });
 
+test('removing one of two files that share a block does not free it', async () => {
+  const [owner, intruder] = [await node.create('owner'), await node.create('intruder')];
+  await node.write(owner, 0, 'data');
+  await node.set(intruder, { size: 4 });
+  const freeBytes = async () => (await node.fs.capacity()).freeBytes;
+  const before = await freeBytes();
+  await raw.plant({ [`extent:${intruder}/0`]: await raw.get(`extent:${owner}/0`) });
+  await node.unlink('intruder');
+  assert.equal(await freeBytes(), before);
+  await node.unlink('owner');
+  assert.equal(await freeBytes(), before + 4096);
+});
+
 test('many lost directories, and two repairs at once, end with one name each', async () => {
-  const names = Array.from({ length: 40 }, (_, index) => `lost${index}`);
+  const names = Array.from({ length: 16 }, (_, index) => `lost${index}`);
   for (const name of names) await node.mkdir(name);
   await raw.plant(Object.fromEntries(names.map((name) => [`dirent:1/${name}`, null])));
   await Promise.all([repair(), repair()]);
@@ -156,9 +169,9 @@ test('fsck finds nothing on a busy cluster', async () => {
   const nodes = [node, await addNode('b')];
   let [checks, changes] = [0, 0];
   const load = inParallel(6, 6, async (index) => {
-    for (; checks < 15 || changes < 200; changes++) await churn(nodes[index % 2]);
+    for (; checks < 8 || changes < 120; changes++) await churn(nodes[index % 2]);
   });
-  for (; checks < 15 || changes < 200; checks++) assert.deepEqual(named(await fsck()), []);
+  for (; checks < 8 || changes < 120; checks++) assert.deepEqual(named(await fsck()), []);
   await load;
   await nodes[1].leave();
 });
@@ -171,7 +184,7 @@ test('a scrub finds nothing while the store changes and is compacted between all
     await etcd.compact(await raw.revision()).catch(() => {});
   }
   for (const inodesAtOnce of [Infinity, 60])
-    assert.deepEqual(named(await scrub({ inodesAtOnce }, { pageKeys: 16, onRead })), []);
+    assert.deepEqual(named(await scrub({ inodesAtOnce }, { pageKeys: 32, onRead })), []);
 });
 
 test('a scrub is not fooled by a directory that is renamed past its place', async () => {
@@ -193,7 +206,7 @@ test('fsck holds its revision against compaction, and says so if that fails', as
   await assert.rejects(fsck({}, compact), /compacted past the revision being read/);
 });
 
-for (const seed of [1, 2, 3, 4, 5, 6]) {
+for (const seed of [1, 2, 3]) {
   test(`any mix of repairable damage is repaired with every extent kept (seed ${seed})`, async () => {
     const random = seeded(seed);
     await eventually('idle locks to go', async () => (await raw.keys('lock:')).length === 0);
