@@ -27,14 +27,17 @@ test('NFS and NBD clients see the writes of each other, through any node', async
   const client = await viaA();
   await client.ok(WRITE, 9997, text('nbd'));
   await b.write(ino, 0, 'nfs', false);
-  assert.deepEqual([client.size, `${await b.read(ino, 9997)}`, `${await client.ok(READ, 0, 3)}`], [10_000, 'nbd', 'nfs']);
+  assert.deepEqual(
+    [client.size, `${await b.read(ino, 9997)}`, `${await client.ok(READ, 0, 3)}`],
+    [10_000, 'nbd', 'nfs'],
+  );
   await b.set(ino, { size: 1 });
   assert.deepEqual(await client.ok(READ, 0, 3), text('n\0\0'));
 });
 
 test('an answered write survives its node, with no flush', async (t) => {
   const { ino } = await disk(t, 'durable');
-  const doomed = await addNode('doomed');
+  const doomed = await addNode('doomed', { leaseTtlMs: 2000 });
   await (await RawNbd.open(t, await exportFiles(t, doomed, 'durable'), 'durable')).ok(WRITE, 0, text('kept'));
   doomed.lifetime.end('crash');
   assert.equal(`${await b.read(ino, 0, 4)}`, 'kept');
@@ -64,7 +67,10 @@ test('TRIM and WRITE_ZEROES free whole blocks, and BLOCK_STATUS shows the holes'
     [5 * B, DATA],
     [MIB - 11 * B, HOLE],
   ];
-  assert.deepEqual([await other.map(0, MIB), await other.map(B + 1, MIB / 2, REQ_ONE)], [expected, [[2 * B - 1, HOLE]]]);
+  assert.deepEqual(
+    [await other.map(0, MIB), await other.map(B + 1, MIB / 2, REQ_ONE)],
+    [expected, [[2 * B - 1, HOLE]]],
+  );
   assert.deepEqual([free - (await freeBytes()), (await b.stat(ino)).blocks * 512], [8 * B, 8 * B]);
   await other.ok(TRIM, 0, MIB);
   assert.deepEqual([await freeBytes(), (await a.stat(ino)).size, await raw.keys(`extent:${ino}/`)], [free, MIB, []]);
@@ -76,7 +82,10 @@ test('a file with more extents than one reply or transaction holds is mapped and
   await a.commit(ino);
   const client = await viaA();
   const stretches = await client.map(0, 3000 * B);
-  assert.deepEqual(stretches, Array.from({ length: 2047 }, (_, index) => [B, index % 2 ? HOLE : DATA]));
+  assert.deepEqual(
+    stretches,
+    Array.from({ length: 2047 }, (_, index) => [B, index % 2 ? HOLE : DATA]),
+  );
   await client.ok(TRIM, B, 2999 * B);
   assert.deepEqual(await client.map(0, 3000 * B), [
     [B, DATA],
@@ -86,13 +95,14 @@ test('a file with more extents than one reply or transaction holds is mapped and
 });
 
 test('a full filesystem answers ENOSPC, and a trim makes room', async (t) => {
-  const client = await (await disk(t, 'large', 64 * MIB)).viaA();
+  const node = await (await startFilesystem(t, { deviceBytes: 32 * MIB, arenaBytes: 4 * MIB })).addNode();
+  await node.set(await node.create('large'), { size: 64 * MIB });
+  const client = await RawNbd.open(t, await exportFiles(t, node, 'large'), 'large');
   let offset = 0;
   while ((await client.status(WRITE, offset, Buffer.alloc(4 * MIB, 1))) === 'OK') offset += 4 * MIB;
   assert.deepEqual([offset, await client.status(WRITE, offset, Buffer.alloc(4 * MIB))], [28 * MIB, 'ENOSPC']);
   await client.ok(TRIM, 0, 64 * MIB);
   await client.ok(WRITE, offset, Buffer.alloc(4 * MIB));
-  await client.ok(TRIM, 0, 64 * MIB);
 });
 
 test('only a regular file opens, and it may be made after the node has started', async (t) => {
@@ -112,7 +122,12 @@ for (const how of ['unlinked', 'replaced']) {
     await first.ok(WRITE, 0, text('before'));
     const place = (name) => ({ directory: ROOT_INO, name });
     if (how === 'unlinked') await b.unlink(how);
-    else await b.create('new').then(async () => b.fs.namespace.rename(await b.caller(), place('new'), place(how)));
+    else
+      await b
+        .create('new')
+        .then(async () =>
+          b.fs.namespace.rename(await b.caller(), { from: place('new'), to: place(how), replace: true }),
+        );
     assert.deepEqual([await raw.text(`orphan:b/${ino}`), (await raw.get(`inode:${ino}`)).readUInt32BE(28)], ['', 0]);
     await assert.rejects(b.fs.namespace.link(await b.caller(), ino, place('again')), { errno: 'ESTALE' });
 
@@ -153,30 +168,33 @@ test('an unlink that was planned before a file was opened does not delete it', a
   assert.deepEqual([await client.status(WRITE, 0, text('x')), await raw.keys('orphan:')], ['OK', [`orphan:b/${ino}`]]);
 });
 
-test('a write left in a stalled node is dropped once its client writes through another', async (t) => {
-  const { ino, viaA, viaB } = await disk(t, 'moved');
-  const [left, held] = [await viaA(), gate()];
-  await left.ok(WRITE, 0, text('first'));
+test('a write left in a stalled node is dropped if a peer has written that file, and only then', async (t) => {
+  const peers = {
+    'takes the lock': [() => {}, (other) => other.ok(WRITE, 0, text('newer'))],
+    'had the lock': [(other) => other.ok(WRITE, B, text('x')), (other) => other.ok(WRITE, 0, text('newer'))],
+    'writes over NFS': [() => {}, (_, ino) => b.write(ino, 0, 'newer', false)],
+    'only reads': [() => {}, (other) => other.ok(READ, 0, 5)],
+  };
+  const cases = await inParallel(4, 1, async (index) => {
+    const [name, [before, during]] = Object.entries(peers)[index];
+    const { ino, viaA, viaB } = await disk(t, name);
+    return { ino, before, during, left: await viaA(), other: await viaB() };
+  });
+  for (const { before, other } of cases) await before(other);
+  const held = gate();
   a.etcdTaps.get = async (real, request) => (await held.pass(), real(request));
-  const old = left.status(WRITE, 0, text('older'));
-  await sleep(2000);
-  await (await viaB()).ok(WRITE, 0, text('newer'));
+  const old = cases.map(({ left }) => left.status(WRITE, 0, text('older')));
+  const keepLock = setInterval(() => cases[1].before(cases[1].other), 500);
+  await sleep(5500);
+  clearInterval(keepLock);
+  for (const { during, other, ino } of cases) await during(other, ino);
   delete a.etcdTaps.get;
   held.open();
-  assert.equal(await old, 'closed');
-  await sleep(200);
-  assert.equal(`${await b.read(ino, 0, 5)}`, 'newer');
-});
-
-test('a slow write is carried out if peers only read that file, or write others', async (t) => {
-  const { viaA, viaB } = await disk(t, 'patient');
-  const [client, held] = [await viaA(), gate()];
-  a.etcdTaps.get = async (real, request) => (await held.pass(), real(request));
-  const slow = client.status(WRITE, 0, text('slow'));
-  await sleep(2000);
-  const reader = await viaB();
-  await b.write(await b.create('unrelated'), 0, 'x');
-  delete a.etcdTaps.get;
-  held.open();
-  assert.deepEqual([await slow, `${await reader.ok(READ, 0, 4)}`], ['OK', 'slow']);
+  assert.deepEqual(await Promise.all(old), ['closed', 'closed', 'closed', 'OK']);
+  await eventually('the dropped requests to end', async () => {
+    const holds = await Promise.all(cases.slice(0, 3).map(({ ino }) => raw.keys(`hold:${ino}/a/`)));
+    return holds.flat().length === 0;
+  });
+  const contents = await Promise.all(cases.map(({ ino }) => b.read(ino, 0, 5)));
+  assert.deepEqual(contents.map(String), ['newer', 'newer', 'newer', 'older']);
 });

@@ -49,7 +49,7 @@ const assertServesGlobally = (t, prefix) =>
 
 test("npm pack's tarball installs with no registry, and serves", async (t) => {
   const script = `(cd clone; npm pack)
-    npm install --global --prefix 'my prefix' --offline --cache empty clone/etcfs-nfs-*.tgz`;
+    npm install --global --prefix 'my prefix' --offline --cache empty ./clone/etcfs-nfs-*.tgz`;
   await assertServesGlobally(t, await install(t, script));
 });
 
