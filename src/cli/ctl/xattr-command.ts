@@ -1,7 +1,7 @@
 import { createReadStream } from 'node:fs';
 import { buffer } from 'node:stream/consumers';
 import type { Command } from 'commander';
-import { InodeLocks } from '../../cluster/inode-locks.js';
+import { recall } from '../../cluster/recall.js';
 import { etcdQuotaBytes } from '../../cluster/runs.js';
 import type { Visit } from '../../cluster/visit.js';
 import { patiently } from '../../etcd/patience.js';
@@ -11,10 +11,11 @@ import { FsError } from '../../meta/fs-error.js';
 import { isNearlyFull } from '../../meta/history.js';
 import type { Ino } from '../../meta/keys.js';
 import { MAX_VALUE_BYTES, PUBLISH_XATTR } from '../../meta/plans/xattr.js';
-import { messageOf, printable, Refusal } from '../../runtime/refusal.js';
-import { visiting } from './access.js';
+import { messageOf, Refusal } from '../../runtime/refusal.js';
+import { timeoutOption, visiting } from './access.js';
 import { examples, reporting, type Context, type Report } from './command.js';
-import { bytesOf, Path } from './path.js';
+import { bytesOf, nameText } from './names.js';
+import { Path } from './path.js';
 
 /** Whoever can reach etcd can do anything. */
 const ROOT: Caller = { uid: 0, gid: 0, groups: [], root: [], assertCurrent: () => undefined };
@@ -36,14 +37,14 @@ function defineGet(command: Command): void {
     withXattrs(context, command, async (xattrs, ino) => {
       const name = bytesOf(command.args[1]!);
       const value = await xattrs.get(ROOT, ino, name);
-      const text = process.stdout.isTTY ? printable(value.toString('latin1')) : value;
-      return { json: { ino, name: printable(name), base64: value.toString('base64') }, text };
+      const text = process.stdout.isTTY ? nameText(value.toString('latin1')) : value;
+      return { json: { ino, name: nameText(name), base64: value.toString('base64') }, text };
     }),
   );
 }
 
 function defineSet(command: Command): void {
-  command.option('--file <file>', 'take the value from a file');
+  command.option('--file <file>', 'take the value from a file').addOption(timeoutOption('1m'));
   examples(
     command,
     'xattr set /f user.colour blue',
@@ -55,7 +56,7 @@ function defineSet(command: Command): void {
     const value = await valueOf(command.args[2], command.opts<{ file?: string }>().file);
     return withXattrs(context, command, async (xattrs, ino) => {
       await xattrs.set(ROOT, ino, name, value);
-      return { json: { ino, name: printable(name) }, text: '' };
+      return { json: { ino, name: nameText(name) }, text: '' };
     });
   });
 }
@@ -64,7 +65,7 @@ function defineList(command: Command): void {
   examples(command, 'xattr list /f');
   reporting(command, (context) =>
     withXattrs(context, command, async (xattrs, ino) => {
-      const names = (await xattrs.list(ROOT, ino)).map(printable);
+      const names = (await xattrs.list(ROOT, ino)).map(nameText);
       return { json: names, text: names.join('\n') };
     }),
   );
@@ -76,13 +77,13 @@ function defineRemove(command: Command): void {
     withXattrs(context, command, async (xattrs, ino) => {
       const name = bytesOf(command.args[1]!);
       await xattrs.set(ROOT, ino, name, undefined);
-      return { json: { ino, name: printable(name) }, text: '' };
+      return { json: { ino, name: nameText(name) }, text: '' };
     }),
   );
 }
 
 async function valueOf(text: string | undefined, file: string | undefined): Promise<Buffer> {
-  if (file === undefined) return Buffer.from(text ?? '');
+  if (file === undefined) return Buffer.from(bytesOf(text ?? ''), 'latin1');
   if (text !== undefined) throw new Refusal('give a value or --file, not both');
   // `end` is inclusive, which is one byte more than fits, and enough to refuse it.
   return buffer(createReadStream(file, { end: MAX_VALUE_BYTES })).catch((error: unknown) => {
@@ -96,23 +97,22 @@ function withXattrs(
   work: (xattrs: Xattrs, ino: Ino) => Promise<Report>,
 ): Promise<Report> {
   return visiting(context, async (visit) => {
-    const xattrs = await xattrsOf(visit);
+    const xattrs = await xattrsOf(visit, command.opts<{ timeout?: number }>().timeout ?? 0);
     return new Path(command.args[0]!).use(visit.store.cache, (ino) => work(xattrs, ino));
   });
 }
 
-/** A visitor has nothing of its own to publish. It has a node do so as a reading peer does: by asking for the lock. */
-async function xattrsOf({ runtime, etcd, store, session }: Visit): Promise<Xattrs> {
-  const locks = new InodeLocks(runtime, store, session);
+/** A visitor has no lock of its own to give up. */
+async function xattrsOf(visit: Visit, timeoutMs: number): Promise<Xattrs> {
+  const { runtime, etcd, store } = visit;
   const usedBytes = await patiently(runtime, () => etcd.usedBytes());
   const requireRoom = (): void => {
     if (isNearlyFull(usedBytes, etcdQuotaBytes(store.cache) ?? Infinity)) throw new FsError('ENOSPC');
   };
-  const recall = async (ino: Ino): Promise<void> => {
-    if (!locks.hasForeignWriter(ino)) return;
-    const lock = locks.name(ino, 'shared');
-    await locks.acquire(lock);
-    await locks.release(lock);
-  };
-  return new Xattrs(store, { requireRoom }, { release: () => Promise.resolve() }, { recall });
+  return new Xattrs(
+    store,
+    { requireRoom },
+    { release: () => Promise.resolve() },
+    { recall: (ino) => recall(visit, ino, timeoutMs) },
+  );
 }
