@@ -58,6 +58,10 @@ const STEPS = `
   until touch /mnt/etcfs/random; do sleep 0.2; done
 
   echo after >&3
+  # Closing a file takes the node, so it is a working directory that keeps the mount busy.
+  exec 3>&-
+  (cd /mnt/etcfs && touch /host/busy && exec sleep infinity) &
+  until [ -e /host/busy ]; do sleep 0.2; done
   systemctl stop etcfs
   test -z "$(findmnt -t nfs)"
   test "$(systemctl show -P Result etcfs)" = success
