@@ -1,6 +1,6 @@
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { Refusal } from '../runtime/refusal.js';
-import { plainKey, readConfigFile, type ConfigEntry } from './config-file.js';
+import type { ConfigEntry } from './config-file.js';
 
 /** One file serves both programs, so `etcfs` must know the settings that only `etcfsctl` has. */
 const ETCFSCTL_SETTINGS = ['json'];
@@ -50,6 +50,7 @@ const environment: Source = (setting) => {
 };
 
 async function fileSource(path: string, program: Command): Promise<Source> {
+  const { plainKey, readConfigFile } = await import('./config-file.js');
   const entries = await readConfigFile(path);
   const etcfs = new Command();
   (await import('./etcfs-commands.js')).defineEtcfs(etcfs);

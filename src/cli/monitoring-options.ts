@@ -1,5 +1,4 @@
 import type { Command } from 'commander';
-import { MetricsServer } from '../daemon/metrics-server.js';
 import { BARE_MONITOR, type Monitor } from '../daemon/monitoring.js';
 import { EtcdClient } from '../etcd/client.js';
 import type { Address } from '../runtime/network.js';
@@ -17,9 +16,10 @@ export function addMonitoringOptions(command: Command): void {
   );
 }
 
-export function monitorFor(flags: MonitoringFlags & EtcdOptions & { readonly etcdQuota: number }): Monitor {
+export async function monitorFor(flags: MonitoringFlags & EtcdOptions & { readonly etcdQuota: number }): Promise<Monitor> {
   const { metricsAddr: address, etcdQuota: etcdQuotaBytes } = flags;
-  return address
-    ? new MetricsServer({ address, etcd: new EtcdClient(etcdAccess(flags)), etcdQuotaBytes })
-    : BARE_MONITOR;
+  if (!address) return BARE_MONITOR;
+  // prom-client is slow to load, and most commands have no use for it.
+  const { MetricsServer } = await import('../daemon/metrics-server.js');
+  return new MetricsServer({ address, etcd: new EtcdClient(etcdAccess(flags)), etcdQuotaBytes });
 }

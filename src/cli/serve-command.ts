@@ -66,7 +66,7 @@ export function defineServe(command: Command): void {
         node: flags.nodeId,
         nfs: await nfsOptions(flags),
         nbd: fileExportOptions(flags),
-        monitor: monitorFor(flags),
+        monitor: await monitorFor(flags),
         fencer: await fencerOf(flags),
         leaseTtlMs: flags.leaseTtl,
         timeQueueMs: flags.metadataFlushInterval,

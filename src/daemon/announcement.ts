@@ -24,6 +24,9 @@ export class Announcement implements Statd {
   private readonly lifetime: Lifetime;
   private servers: readonly { close(): void }[] = [];
   private registration: Registration | undefined;
+  /** Advice waits until the node serves, so that one which is refused says only why. */
+  private isServing = false;
+  private advise: (() => void) | undefined;
 
   constructor(runtime: Runtime) {
     this.lifetime = lifetimeWithin(runtime);
@@ -56,6 +59,11 @@ export class Announcement implements Statd {
       if (line) await this.register(address, mappings);
       else this.report(address, error.message);
     }
+  }
+
+  serving(): void {
+    this.isServing = true;
+    this.advise?.();
   }
 
   /** The kernel takes NLM's entry as it begins a mount, so we take it back before that mount is done. */
@@ -95,6 +103,8 @@ export class Announcement implements Statd {
   /** `cause` is why clients cannot find the node, if they cannot. */
   private report(address: Address, cause: string | undefined): void {
     const level = cause !== undefined && address.port === NFS_PORT ? 'warn' : 'info';
-    this.lifetime.log[level]({ options: mountOptions(address, cause === undefined), cause }, HOW_TO_MOUNT);
+    const advice = { options: mountOptions(address, cause === undefined), cause };
+    this.advise = () => this.lifetime.log[level](advice, HOW_TO_MOUNT);
+    if (this.isServing) this.advise();
   }
 }

@@ -71,6 +71,7 @@ export class NfsService implements Service {
     ];
     this.server.serve([new NfsProgram(log, admission, store.format, onMount), ...companions]);
     datagrams.serve(companions);
+    announcement.serving();
   }
 
   drain(): Promise<void> {

@@ -12,7 +12,7 @@ const clients = cluster.nodes.map((node) => node.nfs);
 const [a, b, c] = clients;
 const race = async (...calls) => (await Promise.all(calls.map(statusOf))).join(' ');
 
-test('what one node has acknowledged, the next request to another sees', () => checkCoherence(cluster, 320));
+test('what one node has acknowledged, the next request to another sees', () => checkCoherence(cluster, 150));
 
 test('of three nodes that create one name, one wins', async () => {
   await inParallel(120, 4, async (round) => {

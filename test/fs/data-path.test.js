@@ -246,7 +246,8 @@ for (const heir of ['the same node at its next start', 'a survivor']) {
     await eventually('the orphan to go', async () => (await raw.keys('orphan:')).length === 0);
     assert.deepEqual(
       [await raw.keys('extent:'), await raw.keys('inode:'), (await next.fs.capacity()).freeBytes],
-      [[], ['inode:1'], freeBytes],
+      // With no fence, the dead node's arena is quarantined.
+      [[], ['inode:1'], heir === 'a survivor' ? 48 << 20 : freeBytes],
     );
   });
 }

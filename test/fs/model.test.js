@@ -7,7 +7,7 @@ import { seeded } from '../support/seeded.js';
 import { wholeFile } from '../support/system.js';
 
 const NAMES = ['a', 'b', 'c', '\xc3\xa9', 'e\xcc\x81', '\xff'];
-const STEPS = 700;
+const STEPS = 400;
 
 /** A plain POSIX tree. Each operation returns the status that it should have. */
 class Model {

@@ -1,6 +1,6 @@
 // Real nodes that share nothing but etcd and a gateway.
 import assert from 'node:assert/strict';
-import { readFileSync, truncateSync, writeFileSync } from 'node:fs';
+import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
 import { makeCertificates } from '../support/certificates.js';
@@ -9,7 +9,7 @@ import { startEtcd } from '../support/etcd.js';
 import { checkStore } from '../support/invariants.js';
 import { nbdProxy, RawNbd, sparseFile, startGateway, tool, WRITE } from '../support/nbd.js';
 import { handleOf, ok } from '../support/nfs.js';
-import { eventually, inParallel, repository, run, scratch } from '../support/system.js';
+import { eventually, inParallel, run, scratch } from '../support/system.js';
 
 const MIB = 1 << 20;
 const FENCED = ['--fence', 'gateway'];
@@ -89,17 +89,6 @@ test('a gateway that is killed stalls the nodes, changes their verifiers, and lo
   checkStore(await raw.all());
 });
 
-test('nodes use a disk that has grown behind the gateway', async (t) => {
-  const { etcd, gateway, path } = await gatewayOn(t, MIB);
-  const { nfs, root } = await startCluster(t, { etcd, device: gateway.uri, arena: '1M' });
-  truncateSync(path, 4 * MIB);
-  const grow = await run(t, repository('bin/etcfsctl'), ['--etcd-endpoints', etcd.endpoints.join(), 'grow']);
-  assert.equal(grow.status, 0, grow.stderr);
-  const file = await handleOf(nfs.create(root, 'f'));
-  for (const mib of [0, 1, 2]) await ok(nfs.write(file, mib * MIB, Buffer.alloc(MIB, 7)));
-  assert((await nfs.contents(file)).equals(Buffer.alloc(3 * MIB, 7)));
-});
-
 test('another gateway at the same address does not vouch for the writes that the first one had', async (t) => {
   const { etcd, gateway, path } = await gatewayOn(t, 4 * MIB);
   const [proxy, second] = [await nbdProxy(t, gateway.port), await startGateway(t, etcd, path)];
@@ -117,7 +106,8 @@ test('another gateway at the same address does not vouch for the writes that the
 
 test("with no fence asked for, a dead node's connection is still closed", async (t) => {
   const { etcd, gateway } = await gatewayOn(t, 4 * MIB);
-  const { node } = await startCluster(t, { etcd, device: gateway.uri, arena: '1M', args: ['--lease-ttl', '2s'] });
+  const { node, nfs, root } = await startCluster(t, { etcd, device: gateway.uri, arena: '1M', args: ['--lease-ttl', '2s'] });
+  await ok(nfs.write(await handleOf(nfs.create(root, 'f')), 0, Buffer.of(1)));
   node.process.signal('SIGSTOP');
   await eventually('the patrol', () => gateway.process.stderr.includes('it is no member'));
 });

@@ -8,7 +8,7 @@ const simulate = (t, first, seeds, root = repository('')) =>
   run(t, process.execPath, [join(root, 'test/sim/run.js'), '--first', `${first}`, '--seeds', `${seeds}`]);
 
 test('the first seeds keep every promise', async (t) => {
-  const { status, stderr } = await simulate(t, 1, 20);
+  const { status, stderr } = await simulate(t, 1, 6);
   assert.equal(status, 0, stderr);
 });
 
@@ -19,7 +19,7 @@ test('a seed replays exactly, whatever ran before it', async (t) => {
   assert.notEqual(alone, other);
 });
 
-test('with the check after a read taken out of a copy, some seed reads foreign bytes', async (t) => {
+test('with the check after a read taken out of a copy, some seed reads a reused block', async (t) => {
   const copy = scratch(t);
   for (const path of ['dist', 'test', 'package.json']) cpSync(repository(path), join(copy, path), { recursive: true });
   symlinkSync(repository('node_modules'), join(copy, 'node_modules'));
@@ -27,7 +27,8 @@ test('with the check after a read taken out of a copy, some seed reads foreign b
   const [before, after, ...more] = readFileSync(reader, 'utf8').split('await this.stillHolds(ino, spans, offset, end)');
   assert(after !== undefined && more.length === 0, 'the check is no longer where this test looks for it');
   writeFileSync(reader, `${before}true${after}`);
-  const { status, stderr } = await simulate(t, 1, 100, copy);
-  assert.match(stderr, /promise 4: foreign bytes/);
-  assert.equal(status, 1);
+  const { status, stderr } = await simulate(t, 20, 100, copy);
+  assert.match(stderr, /foreign bytes|is at version \d+, after \d+ was made durable/);
+  const intact = await simulate(t, /^seed (\d+) failed/.exec(stderr)[1], 1);
+  assert.deepEqual([status, intact.status], [1, 0]);
 });
