@@ -1,3 +1,4 @@
+// Slow, since Node starts four times under emulation: test/kernel/run test/install/units.install.js
 import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -7,7 +8,7 @@ import { startEtcd } from '../support/etcd.js';
 import { checkStore } from '../support/invariants.js';
 import { handleOf } from '../support/nfs.js';
 import { repository, requireTool, scratch } from '../support/system.js';
-import { bootGuest, HOST } from './guest.js';
+import { bootGuest, HOST } from '../kernel/guest.js';
 
 /** Installs as the manual does, and has systemd run /host/steps, with none of the distribution's own units. */
 const BOOT = `
