@@ -16,7 +16,9 @@ export function addMonitoringOptions(command: Command): void {
   );
 }
 
-export async function monitorFor(flags: MonitoringFlags & EtcdOptions & { readonly etcdQuota: number }): Promise<Monitor> {
+export async function monitorFor(
+  flags: MonitoringFlags & EtcdOptions & { readonly etcdQuota: number },
+): Promise<Monitor> {
   const { metricsAddr: address, etcdQuota: etcdQuotaBytes } = flags;
   if (!address) return BARE_MONITOR;
   // prom-client is slow to load, and most commands have no use for it.

@@ -5,12 +5,15 @@ import { messageOf } from '../runtime/refusal.js';
 import { Rounds } from '../runtime/rounds.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { blockCeil, blockFloor } from '../storage/blocks.js';
+import { BufferPool } from '../storage/buffer-pool.js';
 import type { Device } from '../storage/device.js';
 
+const STAGED_WRITES = 64;
 const ZEROS = Buffer.alloc(PIECE_BYTES);
 
 /** The gateway's device, as all of its connections use it together. */
 export class SharedDevice {
+  private readonly staging = new BufferPool(PIECE_BYTES, STAGED_WRITES);
   private readonly turns = new RangeLock();
   private readonly flushes = new Rounds(() => this.attempt(() => this.device.flush(), true));
   /** How often unflushed writes may have been lost, and how many of those some client has been told of. */
@@ -27,6 +30,7 @@ export class SharedDevice {
     let knownLosses = this.reportedLosses;
     return {
       sizeBytes: this.device.sizeBytes,
+      staging: this.staging,
       read: (range) => this.read(range),
       write: (offset, data) => this.write(offset, data),
       zero: (range, mayLeaveHole) => this.zero(range, mayLeaveHole, client),

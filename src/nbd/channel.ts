@@ -22,9 +22,10 @@ export class Channel {
     return this.socket.destroyed;
   }
 
-  async read(length: number): Promise<Buffer> {
-    if (length > 0 && length <= (this.unread[0]?.length ?? 0)) return this.take(length);
-    const target = Buffer.allocUnsafe(length);
+  /** The result is the start of `room`, if that is given. */
+  async read(length: number, room?: Buffer): Promise<Buffer> {
+    if (!room && length > 0 && length <= (this.unread[0]?.length ?? 0)) return this.take(length);
+    const target = room?.subarray(0, length) ?? Buffer.allocUnsafe(length);
     await this.readInto(target);
     return target;
   }

@@ -83,11 +83,18 @@ export class Session implements Client {
       const bytes = isWrite || command === Command.read ? Math.min(length, nbd.MOST_PAYLOAD_BYTES) : 0;
       while (!this.isStopping && (this.unanswered >= MOST_REQUESTS || this.unansweredBytes + bytes > MOST_BYTES))
         await (this.room = deferred()).promise;
-      const data = isWrite ? await channel.read(length) : NO_DATA;
-      // Nothing may start once `cutOff` has been called.
-      if (this.isGone || this.isStopping) return;
-      const [flags, cookie, offset] = [header.readUInt16BE(4), header.subarray(8, 16), u64At(header, 16)];
-      void this.answer({ command, flags, cookie, offset, length, data }, terms, bytes);
+      const { staging } = terms.volume;
+      const staged = isWrite && staging && length <= staging.bufferBytes ? staging.takeIfIdle() : undefined;
+      let answered: Promise<void> | undefined;
+      try {
+        const data = isWrite ? await channel.read(length, staged) : NO_DATA;
+        // Nothing may start once `cutOff` has been called.
+        if (this.isGone || this.isStopping) return;
+        const [flags, cookie, offset] = [header.readUInt16BE(4), header.subarray(8, 16), u64At(header, 16)];
+        answered = this.answer({ command, flags, cookie, offset, length, data }, terms, bytes);
+      } finally {
+        if (staged) void Promise.resolve(answered).then(() => staging?.giveBack(staged));
+      }
     }
   }
 

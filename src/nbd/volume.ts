@@ -11,6 +11,13 @@ export interface Stretch {
   readonly isHole: boolean;
 }
 
+/** Buffers that a volume can write with no copy. */
+export interface Staging {
+  readonly bufferBytes: number;
+  takeIfIdle(): Buffer | undefined;
+  giveBack(buffer: Buffer): void;
+}
+
 /**
  * An export, as one connection has it open. Every range lies inside it, and none is empty. A method fails with an
  * `NbdError` to answer the client, or with `Ended` to close the connection.
@@ -19,6 +26,7 @@ export interface Volume {
   readonly sizeBytes: number;
   readonly readOnly: boolean;
   readonly description: string;
+  readonly staging?: Staging;
   read(range: Range): Promise<Buffer>;
   write(offset: number, data: Buffer): Promise<void>;
   /** Makes durable what has been written through any connection. */

@@ -4,7 +4,7 @@ import { open, readFile, stat, type FileHandle } from 'node:fs/promises';
 import { dirname } from 'node:path';
 import { messageOf, Refusal } from '../runtime/refusal.js';
 import { BLOCK_BYTES, blockCeil, blockFloor } from './blocks.js';
-import { BufferPool } from './buffer-pool.js';
+import { BufferPool, isAligned } from './buffer-pool.js';
 import type { Device } from './device.js';
 
 const KIB = 1024;
@@ -55,12 +55,10 @@ export class FileDevice implements Device {
   write(offsetBytes: number, data: Buffer): Promise<void> {
     const length = blockCeil(data.length);
     assert(offsetBytes % BLOCK_BYTES === 0 && offsetBytes + length <= this.sizeBytes);
-    return this.poolFor(length).lend(async (buffer) => {
-      buffer.fill(0, data.copy(buffer), length);
-      for (let done = 0; done < length;) {
-        done += (await this.file.write(buffer, done, length - done, offsetBytes + done)).bytesWritten;
-      }
-    });
+    if (isAligned(data)) return this.writeAll(offsetBytes, data, length);
+    return this.poolFor(length).lend((buffer) =>
+      this.writeAll(offsetBytes, buffer.fill(0, data.copy(buffer), length), length),
+    );
   }
 
   flush(): Promise<void> {
@@ -73,6 +71,12 @@ export class FileDevice implements Device {
 
   close(): Promise<void> {
     return this.file.close();
+  }
+
+  private async writeAll(offsetBytes: number, aligned: Buffer, length: number): Promise<void> {
+    for (let done = 0; done < length;) {
+      done += (await this.file.write(aligned, done, length - done, offsetBytes + done)).bytesWritten;
+    }
   }
 
   private poolFor(length: number): BufferPool {

@@ -1,12 +1,12 @@
-// Runs fio against the gateway and against nbdkit's file plugin in turn, and prints the medians and their ratio.
+// Runs fio against the gateway and against nbdkit's file plugin in turn, and prints the median rates and the median ratio.
 //   node test/bench/gateway.js
 import assert from 'node:assert/strict';
 import { startEtcd } from '../support/etcd.js';
 import { sparseFile, startGateway, startNbdkit, toolOk } from '../support/nbd.js';
 import { withCleanup } from '../support/system.js';
 
-const ROUNDS = 3;
-const SECONDS = 4;
+const ROUNDS = 7;
+const SECONDS = 2;
 const LEAST_RATIO = 0.8;
 const SIZE_BYTES = 2 ** 31;
 const JOBS = {
@@ -31,15 +31,16 @@ await withCleanup(async (t) => {
     const [{ read, write }] = JSON.parse(report.slice(report.indexOf('{'))).jobs;
     return Math.round(read.iops + write.iops);
   }
-  console.log('| Work | Gateway | nbdkit | Ratio |\n|---|--:|--:|--:|');
+  console.log('| Work | Gateway | nbdkit | Ratio | Range |\n|---|--:|--:|--:|--:|');
   const misses = [];
   for (const [name, job] of Object.entries(JOBS)) {
     const rates = [[], []];
     for (let round = 0; round < ROUNDS; round++)
       for (const [index, server] of servers.entries()) rates[index].push(await measure(server, job));
-    const [ours, theirs] = rates.map(median);
-    console.log(`| ${name} | ${ours} | ${theirs} | ${(ours / theirs).toFixed(2)} |`);
-    if (ours < LEAST_RATIO * theirs) misses.push(name);
+    const ratios = rates[0].map((ours, round) => ours / rates[1][round]);
+    const shown = [median(ratios), Math.min(...ratios), Math.max(...ratios)].map((ratio) => ratio.toFixed(2));
+    console.log(`| ${name} | ${rates.map(median).join(' | ')} | ${shown[0]} | ${shown[1]} to ${shown[2]} |`);
+    if (median(ratios) < LEAST_RATIO) misses.push(name);
   }
   assert.deepEqual(misses, [], `below ${LEAST_RATIO} times nbdkit`);
 });

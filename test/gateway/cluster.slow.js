@@ -106,7 +106,12 @@ test('another gateway at the same address does not vouch for the writes that the
 
 test("with no fence asked for, a dead node's connection is still closed", async (t) => {
   const { etcd, gateway } = await gatewayOn(t, 4 * MIB);
-  const { node, nfs, root } = await startCluster(t, { etcd, device: gateway.uri, arena: '1M', args: ['--lease-ttl', '2s'] });
+  const { node, nfs, root } = await startCluster(t, {
+    etcd,
+    device: gateway.uri,
+    arena: '1M',
+    args: ['--lease-ttl', '2s'],
+  });
   await ok(nfs.write(await handleOf(nfs.create(root, 'f')), 0, Buffer.of(1)));
   node.process.signal('SIGSTOP');
   await eventually('the patrol', () => gateway.process.stderr.includes('it is no member'));
