@@ -9,14 +9,17 @@ import type { FileVolume } from './file-volume.js';
 const PULSE_MS = 250;
 /** Longer than an etcd election, which must cost no connection, and shorter than a client waits for a reply. */
 const STALLED_MS = 5000;
+/** Writes from before a stall may arrive after it, from a backlog or when TCP sends them again. */
+const AFTERMATH_MS = 60_000;
 
 /**
  * A client that gives up on a stalled node goes on through another. The writes that it left here, in a socket or half
  * done, must not land on its newer ones. Those needed the file's exclusive lock, so a connection is closed if a peer
- * has that lock at any time while this node or the connection is stalled.
+ * has that lock at any time during or soon after a stall of this node or of the connection.
  */
 export class StaleConnections {
   readonly watched = new Set<FileVolume>();
+  private readonly lastStalledMs = new WeakMap<FileVolume, number>();
   private readonly peerLocks = new Map<Key, Ino>();
   /** When this node last set out to catch up with etcd, and did. */
   private upToDateMs = -Infinity;
@@ -48,8 +51,11 @@ export class StaleConnections {
 
   private closeStalled(peerMayHaveWritten: (ino: Ino) => boolean): void {
     const nowMs = this.runtime.clock.monotonicMs();
-    for (const { opening, busySinceMs } of this.watched) {
-      if (nowMs - Math.min(this.upToDateMs, busySinceMs) > STALLED_MS && peerMayHaveWritten(opening.hold.ino))
+    for (const volume of this.watched) {
+      const { opening, busySinceMs } = volume;
+      if (nowMs - Math.min(this.upToDateMs, busySinceMs) > STALLED_MS) this.lastStalledMs.set(volume, nowMs);
+      const isSuspect = nowMs - (this.lastStalledMs.get(volume) ?? -Infinity) < AFTERMATH_MS;
+      if (isSuspect && peerMayHaveWritten(opening.hold.ino))
         void opening.client.cutOff('it sat through a stall while another node could write the file');
     }
   }

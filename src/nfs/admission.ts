@@ -3,7 +3,7 @@ import type { Caller } from '../fs/caller.js';
 import type { Filesystem } from '../fs/filesystem.js';
 import { FsError } from '../meta/fs-error.js';
 import type { Ino } from '../meta/keys.js';
-import type { Call } from '../rpc/message.js';
+import { isPrivileged, type Call, type Peer } from '../rpc/message.js';
 import type { Clock } from '../runtime/runtime.js';
 import type { ExportTable, Served } from './export-table.js';
 import { credentialsUnder, type Rule } from './exports.js';
@@ -38,6 +38,12 @@ export class Admission {
     const caller = await this.caller(call, within, rule, id);
     if (within.path.length > 0) await this.fs.directories.confine(ino, within.path);
     return { within, rule, caller, ino };
+  }
+
+  /** Any account can send from a high port, so that counts only where some export is `insecure` for the host. */
+  async speaksForHost(peer: Peer): Promise<boolean> {
+    if (isPrivileged(peer)) return true;
+    return (await Promise.all(this.exports.all.map(({ ruleFor }) => ruleFor(peer)))).some(Boolean);
   }
 
   /** The inode of a call's second handle, which must be of the same export. */

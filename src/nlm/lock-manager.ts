@@ -23,7 +23,7 @@ export interface Surroundings {
 export function startLockManager(run: Runtime, { store, admission, datagrams, host, statd }: Surroundings): Program[] {
   const locks = new FileLocks(store);
   const callbacks = new Callbacks(run, datagrams);
-  const recovery = new Recovery(run, locks, host);
+  const recovery = new Recovery(run, locks, host, admission);
   inBackground(new Granter(run, store, locks, callbacks, host).tend());
   inBackground(recovery.tend());
   return [

@@ -169,7 +169,7 @@ export class NlmProgram implements Program {
     const id = identify(call, 'free_all');
     const [name] = [call.args.string(MOST_OBJECT_BYTES), call.args.uint32()];
     await this.recent.once(id, async () => {
-      await this.parts.recovery.rebooted(call.exchange.peer.address, name);
+      await this.parts.recovery.rebooted(call.exchange.peer, name);
       return { status: NlmStatus.granted };
     });
   }

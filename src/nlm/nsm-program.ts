@@ -46,10 +46,7 @@ export class NsmProgram implements Program {
 
   private async notify({ exchange: { peer }, args }: Call): Promise<void> {
     const [name, state] = [args.string(MOST_OBJECT_BYTES), args.uint32()];
-    await Promise.all([
-      this.recovery.rebooted(peer.address, name, state),
-      this.passOn(name, state).catch(noneIfFailed),
-    ]);
+    await Promise.all([this.recovery.rebooted(peer, name, state), this.passOn(name, state).catch(noneIfFailed)]);
   }
 
   /** The notice may be from a server that this host has mounted, whose locks the kernel must now reclaim. */

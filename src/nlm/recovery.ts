@@ -1,5 +1,7 @@
 import { noneIfRefused } from '../meta/fs-error.js';
+import type { Admission } from '../nfs/admission.js';
 import { isLoopback } from '../rpc/addresses.js';
+import type { Peer } from '../rpc/message.js';
 import { printable } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
@@ -15,13 +17,16 @@ export class Recovery {
     private readonly runtime: Runtime,
     private readonly locks: FileLocks,
     private readonly host: LocalHost,
+    private readonly admission: Pick<Admission, 'speaksForHost'>,
   ) {}
 
   /**
    * A client says that it has rebooted. Several may share an address, so its name must match too. Locks taken under
    * its new `state` stay, since the notice may come late.
    */
-  async rebooted(client: string, name: string, state?: number): Promise<void> {
+  async rebooted(peer: Peer, name: string, state?: number): Promise<void> {
+    if (!(await this.admission.speaksForHost(peer))) return;
+    const client = peer.address;
     const isDue = ({ owner, state: lockedIn }: Holding): boolean =>
       owner.client === client &&
       owner.host?.boot === (isLoopback(client) ? this.host.boot : undefined) &&

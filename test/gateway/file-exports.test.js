@@ -197,4 +197,8 @@ test('a write left in a stalled node is dropped if a peer has written that file,
   });
   const contents = await Promise.all(cases.map(({ ino }) => b.read(ino, 0, 5)));
   assert.deepEqual(contents.map(String), ['newer', 'newer', 'newer', 'older']);
+
+  const { left, other } = cases[3];
+  await other.ok(WRITE, 0, text('newer'));
+  assert.equal(await left.status(WRITE, 0, text('late')), 'closed', 'it may have been sent during the stall');
 });

@@ -1,20 +1,16 @@
 import assert from 'node:assert/strict';
-import { statSync, writeFileSync } from 'node:fs';
+import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { ETCFS, hardMount, startCluster } from '../support/cluster.js';
+import { startCluster } from '../support/cluster.js';
 import { startEtcd } from '../support/etcd.js';
 import { checkStore } from '../support/invariants.js';
-import { handleOf, Nfs } from '../support/nfs.js';
-import { Locker, NLM, PORTMAP } from '../support/nlm.js';
 import { requireTool, scratch } from '../support/system.js';
-import { Tcp } from '../support/tcp.js';
-import { addHost, bootGuest, FLOATING, HOST, NOT_ROOT, shell } from './guest.js';
+import { addHost, bootGuest, FLOATING, HOST } from './guest.js';
+import { watching } from './waiters.js';
 
 const ROWS = 1000;
 const TRANSACTIONS = Number(process.env.TRANSACTIONS ?? 25);
-/** Linux asks again after 30 s, so a waiter that woke well before that was called back. */
-const CALLED_BACK_MS = 15_000;
 
 /** `range try|wait FILE START LENGTH [NAME]` takes an fcntl lock, tells NAME, and holds it until NAME-done. */
 const TOOLS = String.raw`
@@ -26,21 +22,6 @@ range() {
 }
 refused() { local status=0; "$@" || status=$?; [ $status = 75 ]; }
 `;
-
-/** Keeps step with guests through their folder, whose times are the host's. */
-function watching(t, raw, folder, guest) {
-  const timeOf = (name) => statSync(join(folder, name)).mtimeMs;
-  return {
-    blocked: () =>
-      guest.until('a wait', async () => [...(await raw.all('file_lock:')).values()].join().includes('"route"')),
-    async woke(what, released, woke) {
-      await guest.await(woke);
-      const tookMs = timeOf(woke) - timeOf(released);
-      t.diagnostic(`${what} woke after ${Math.round(tookMs)} ms`);
-      assert(tookMs >= 0 && tookMs < CALLED_BACK_MS, `${what} woke after ${tookMs} ms`);
-    },
-  };
-}
 
 test('two Linux clients of two nodes exclude each other, share SQLite, and keep their locks through a failover', async (t) => {
   requireTool('sqlite3', "Debian's sqlite3");
@@ -122,41 +103,4 @@ test('two Linux clients of two nodes exclude each other, share SQLite, and keep 
   await one.finished();
   assert.match(await two.finished(), new RegExp(`one\\|${ROWS}\ntwo\\|${ROWS}\n${2 * ROWS}\nok\n`));
   checkStore(await raw.all());
-});
-
-test("a mount on the node's own host locks through it, with or without rpcbind, and so do remote clients", async (t) => {
-  const [folder, guestAddress] = [scratch(t), '192.0.2.11'];
-  const etcd = await startEtcd(t, { host: HOST });
-  await shell(t, `truncate -s 64M ${folder}/disk`);
-  const { raw } = await startCluster(t, { etcd, nodes: 0, device: join(folder, 'disk') });
-  const round = (name) => `
-    : >/host/${name}.log
-    ${NOT_ROOT.join(' ')} ${ETCFS} serve --etcd-endpoints ${etcd.endpoints} --block-device /host/disk \\
-      --node-id local --listen 0.0.0.0:2049 --lease-ttl 60s --export '/ *(rw,no_root_squash,insecure)' 2>>/host/${name}.log &
-    until [[ $(</host/${name}.log) = *serving* ]]; do kill -0 $! || cat /host/${name}.log /none; sleep 3; done
-    mount -t nfs -o vers=3 127.0.0.1:/ /mnt; exec 9>/mnt/${name}; flock 9; tell ${name}-held
-    await ${name}-seen; flock -u 9; tell ${name}-free
-    await ${name}-taken; flock 9; tell ${name}-woke
-    exec 9>&-; umount /mnt; kill $!; wait $!`;
-  const guest = bootGuest(t, folder, `${round('alone')}\nrpcbind\n${round('beside')}\npidof rpc.statd`);
-  const { blocked, woke } = watching(t, raw, folder, guest);
-
-  for (const name of ['alone', 'beside']) {
-    await guest.await(`${name}-held`);
-    const portmapper = await Tcp.open(111, { host: guestAddress });
-    const port = await new Nfs(portmapper).rpc(PORTMAP, 3, [NLM, 4, 6, 0], (d) => d.word(), 2);
-    portmapper.close();
-    const nfs = hardMount(t, () => port, { host: guestAddress });
-    const [remote, file] = [new Locker(nfs.transport), await handleOf(nfs.lookup(await handleOf(nfs.mount()), name))];
-    assert.equal(await remote.lock(file), 'DENIED');
-    guest.tell(`${name}-seen`);
-    await guest.await(`${name}-free`);
-    assert.equal(await remote.lock(file), 'GRANTED');
-    guest.tell(`${name}-taken`);
-    await blocked();
-    guest.tell(`${name}-releasing`);
-    await remote.unlock(file);
-    await woke(`a local flock (${name})`, `${name}-releasing`, `${name}-woke`);
-  }
-  await guest.finished();
 });

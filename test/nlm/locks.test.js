@@ -8,12 +8,15 @@ import { Locker, startClientHost } from '../support/nlm.js';
 import { eventually, inParallel, wholeFile } from '../support/system.js';
 import { boundSocket, Udp } from '../support/udp.js';
 
-const [ONE, TWO, READER, STRANGER, FLOATING] = [11, 12, 13, 14, 100].map((host) => `192.0.2.${host}`);
+const [ONE, TWO, READER, STRANGER, SECURE, FLOATING] = [11, 12, 13, 14, 15, 100].map((host) => `192.0.2.${host}`);
 const SERVER = { a: '192.0.2.1', b: '192.0.2.2' };
-isolate([ONE, TWO, READER, STRANGER, ...Object.values(SERVER)]);
+isolate([ONE, TWO, READER, STRANGER, SECURE, ...Object.values(SERVER)]);
 
 const whole = wholeFile();
-const exports = [OPEN_EXPORT, `/ -insecure,no_root_squash ${ONE}(rw) ${TWO}(rw) ${READER}(ro,insecure_locks)`];
+const exports = [
+  OPEN_EXPORT,
+  `/ -insecure,no_root_squash ${ONE}(rw) ${TWO}(rw) ${READER}(ro,insecure_locks) ${SECURE}(rw,secure)`,
+];
 const { nfs, root, raw, addNode, etcd } = await startCluster(whole, { exports });
 const startNode = (id) =>
   addNode(`node-${id}`, ['--listen', `${SERVER[id]}:2049`, '--metrics-addr', `${SERVER[id]}:9100`]);
@@ -170,6 +173,20 @@ test('a reboot notice frees the older locks of its sender alone, who may be seen
   await rebooted.with({ name: 'mail' }).notify();
   await hostTwo.next(5);
   assert.deepEqual([await two.lock(after), await two.lock(neighbours)], ['DENIED', 'DENIED']);
+});
+
+test("where exports are secure, no ordinary account can free its host's locks", async () => {
+  const file = await newFile();
+  const from = async (port) =>
+    new Locker(new Udp(await boundSocket(whole, SECURE, port), SERVER.a, 2049), { name: 'secure', state: 3 });
+  const [kernel, account] = [await from(400), await from(0)];
+  assert.equal(await kernel.lock(file), 'GRANTED');
+  await account.with({ state: 5 }).notify();
+  await account.freeAll();
+  assert.equal(await two.lock(file), 'DENIED');
+  await kernel.with({ state: 5 }).notify();
+  assert.equal(await two.lock(file), 'GRANTED');
+  await two.unlock(file);
 });
 
 test('as macOS does: _MSG calls over UDP get their _RES and their grant from the listening port', async () => {

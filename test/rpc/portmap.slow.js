@@ -126,10 +126,11 @@ test('without the right to bind port 111, a node serves and says how to mount it
 
 test("only root on loopback may add a program, and never in place of the node's", async (t) => {
   await startNode('local', '127.0.0.1:2049');
+  // Below the ports that rpcinfo and showmount pick at random.
   const [kernel, user, remote] = await Promise.all([
-    connect(t, 'tcp', '127.0.0.1', 111, { localPort: 700 }),
+    connect(t, 'tcp', '127.0.0.1', 111, { localPort: 400 }),
     connect(t, 'tcp', '127.0.0.1', 111),
-    connect(t, 'tcp', '127.0.0.1', 111, { localAddress: SPARE, localPort: 701 }),
+    connect(t, 'tcp', '127.0.0.1', 111, { localAddress: SPARE, localPort: 401 }),
   ]);
   const set = (from, version) => ask(from, 4, 1, rpcb(NLM, version, 'tcp', '0.0.0.0.16.0'), (d) => d.bool());
   const ports = () => Promise.all([3, 4].map((version) => ask(user, 2, 3, [NLM, version, 6, 0], (d) => d.word())));
