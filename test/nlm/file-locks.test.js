@@ -48,10 +48,10 @@ test("each host's loopback is its own client, whose locks go when that host has 
   ];
   for (const host of hosts) await locks.lock(asker(ino, '127.0.0.1', { host }), bytes(0), 1);
   const boots = () => [...locks.index.file(ino).holdings.values()].map(({ owner }) => owner.host.boot).join();
-  const recovery = new Recovery(node.lifetime, locks, hosts[1]);
+  const recovery = new Recovery(node.lifetime, locks, hosts[1], { speaksForHost: () => true });
   recovery.tend().catch(() => {});
   await eventually('the old boot to go', () => boots() === 'new,other');
-  await recovery.rebooted('127.0.0.1', 'n', 3);
+  await recovery.rebooted({ address: '127.0.0.1' }, 'n', 3);
   assert.equal(boots(), 'other');
 });
 
