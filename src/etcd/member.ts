@@ -1,12 +1,13 @@
 import { EtcdInvalidAuthTokenError, KVClient, LeaseClient, MaintenanceClient, type IOptions } from 'etcd3';
 import { ConnectionPool } from 'etcd3/lib/connection-pool.js';
+import type { Certificates } from '../runtime/network.js';
 import type { Method } from './wire.js';
 
 const LOGIN_TIMEOUT_MS = 4000;
 
 export interface EtcdAccess {
   readonly endpoints: readonly string[];
-  readonly tls?: { readonly ca?: Buffer; readonly cert?: Buffer; readonly key?: Buffer };
+  readonly tls?: Certificates;
   readonly login?: { readonly username: string; readonly password: string };
 }
 
