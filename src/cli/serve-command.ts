@@ -15,6 +15,7 @@ import * as values from './values.js';
 interface ServeFlags extends EtcdOptions, DeviceFlags, NfsFlags, FileExportFlags, MonitoringFlags {
   readonly nodeId: string;
   readonly leaseTtl: number;
+  readonly readLease: number;
   readonly metadataFlushInterval: number;
   readonly etcdQuota: number;
   readonly scrubRate: number;
@@ -34,6 +35,14 @@ export function defineServe(command: Command): void {
       option('--node-id <id>', "this node's name, the same at every start", values.nodeId).makeOptionMandatory(),
     )
     .addOption(option('--lease-ttl <duration>', 'how long a silent node stays a member', values.leaseTtlMs, '10s'))
+    .addOption(
+      option(
+        '--read-lease <duration>',
+        'how long to answer without asking etcd; 0 for never',
+        values.readLeaseMs,
+        '100ms',
+      ),
+    )
     .addOption(
       option(
         '--metadata-flush-interval <duration>',
@@ -69,6 +78,7 @@ export function defineServe(command: Command): void {
         monitor: await monitorFor(flags),
         fencer: await fencerOf(flags),
         leaseTtlMs: flags.leaseTtl,
+        readLeaseMs: flags.readLease,
         timeQueueMs: flags.metadataFlushInterval,
         etcdQuotaBytes: flags.etcdQuota,
         scrubKeysPerSecond: flags.scrubRate,

@@ -1,4 +1,5 @@
 import { InvalidArgumentError } from 'commander';
+import { LONGEST_READ_LEASE_MS } from '../cluster/peers.js';
 import type { Address } from '../runtime/network.js';
 
 // Parsers for the values of options. Commander puts the option's name before their messages.
@@ -43,6 +44,11 @@ export function durationMs(text: string): number {
 export function leaseTtlMs(text: string): number {
   const ms = durationMs(text);
   return ms >= 2000 && ms % 1000 === 0 ? ms : invalid('whole seconds, and at least 2s');
+}
+
+export function readLeaseMs(text: string): number {
+  const ms = durationMs(text);
+  return ms <= LONGEST_READ_LEASE_MS ? ms : invalid('at most 1s');
 }
 
 export function address(text: string): Address {

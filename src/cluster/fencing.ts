@@ -10,6 +10,7 @@ import { sleep } from '../runtime/waiting.js';
 import type { Writer } from '../storage/extent-map.js';
 import { planFreeArena } from './arenas.js';
 import type { Session } from './join.js';
+import type { Readers } from './readers.js';
 import { arenasOf, knownRuns, type KnownRun } from './runs.js';
 
 const LOOK_EVERY_MS = 1000;
@@ -45,6 +46,7 @@ export class Fencing {
     private readonly runtime: Runtime,
     private readonly store: Store,
     private readonly session: Session,
+    private readonly readers: Readers,
     private readonly fencer: Fencer,
   ) {
     this.bell = new Doorbell(runtime);
@@ -77,7 +79,10 @@ export class Fencing {
     }
     // Its generation is past, so it can claim no more arenas.
     if (run.record?.cutOff) await Promise.all(arenasOf(cache, run).map((arena) => store.attempt(planFreeArena(arena))));
-    if (arenasOf(cache, run).length === 0) await store.attempt({ checks: [], writes: [remove(run.stored.key)] });
+    if (arenasOf(cache, run).length > 0) return;
+    // The record tells a node that starts how long to wait for this run's last read lease.
+    await this.readers.lapsed();
+    await store.attempt({ checks: [], writes: [remove(run.stored.key)] });
   }
 
   private async fence(run: KnownRun, generation: KeyValue): Promise<void> {

@@ -27,6 +27,7 @@ export interface Applicant {
   readonly host: Host;
   readonly nbd: RunRecord['nbd'];
   readonly etcdQuotaBytes?: number;
+  readonly readLeaseMs: number;
 }
 
 /** A run's place in the cluster. */
@@ -104,7 +105,7 @@ async function register(
   applicant: Applicant,
   standing: Standing,
 ): Promise<Session | undefined> {
-  const { node, clusterName, address, leaseTtlMs, host, nbd, etcdQuotaBytes } = applicant;
+  const { node, clusterName, address, leaseTtlMs, host, nbd, etcdQuotaBytes, readLeaseMs } = applicant;
   const { timeSlot } = standing;
   const generation = generationIn(standing.generation) + 1;
   const { lease, leaseSentMs } = await patiently(runtime, () => takeLease(runtime, etcd, leaseTtlMs));
@@ -122,7 +123,7 @@ async function register(
       put(keys.membership(node), encodeJson(record), lease),
       put(
         keys.run(node, generation),
-        encodeJson({ process: host.process, leaseTtlMs, nbd, etcdQuotaBytes } satisfies RunRecord),
+        encodeJson({ process: host.process, leaseTtlMs, nbd, etcdQuotaBytes, readLeaseMs } satisfies RunRecord),
       ),
       put(keys.slot(timeSlot), Buffer.from(node), lease),
       ...[keys.departed(node), keys.fencePending(node), keys.fenceDone(node)].map(remove),

@@ -14,6 +14,8 @@ export interface RunRecord {
   readonly nbd?: { readonly gateway?: string };
   /** What the node was told of etcd, which does not tell its own quota. */
   readonly etcdQuotaBytes?: number;
+  /** Missing if the run is of a release that does not wait for readers. */
+  readonly readLeaseMs?: number;
   /** Set once a fence has confirmed that the run can no longer reach the device. */
   readonly cutOff?: true;
 }
@@ -45,13 +47,14 @@ export function knownRuns(cache: Cache): KnownRun[] {
 
 /** The least quota that a running node takes etcd to have. */
 export function etcdQuotaBytes(cache: Cache): number | undefined {
-  const quotas = knownRuns(cache).flatMap((run) => (isLive(cache, run) ? (run.record?.etcdQuotaBytes ?? []) : []));
+  const quotas = liveRuns(cache).flatMap(({ record }) => record?.etcdQuotaBytes ?? []);
   return quotas.length > 0 ? Math.min(...quotas) : undefined;
 }
 
 /** A run's record is made in the transaction that makes it a member. */
-function isLive(cache: Cache, { node, stored }: KnownRun): boolean {
-  return cache.table(keys.MEMBERS).get(keys.membership(node))?.revision === stored.created;
+export function liveRuns(cache: Cache): KnownRun[] {
+  const members = cache.table(keys.MEMBERS);
+  return knownRuns(cache).filter(({ node, stored }) => members.get(keys.membership(node))?.revision === stored.created);
 }
 
 export function generationIn(stored: KeyValue | undefined): number {

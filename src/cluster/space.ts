@@ -13,6 +13,7 @@ import { Allocator } from './allocator.js';
 import { Arenas, quarantinedBytes } from './arenas.js';
 import type { DeviceSize } from './growth.js';
 import type { Session } from './join.js';
+import type { Readers } from './readers.js';
 import type { Route } from './route.js';
 
 const POLL_MS = 10;
@@ -35,6 +36,7 @@ export class Space {
     private readonly runtime: Runtime,
     private readonly store: Store,
     private readonly usage: BlockUsage,
+    private readonly readers: Readers,
     private readonly session: Session,
     /** Publishes what is pending and deletes what is orphaned, which may free blocks. */
     private readonly reclaim: () => Promise<void>,
@@ -47,7 +49,10 @@ export class Space {
   }
 
   async allocate(count: number): Promise<BlockRun[]> {
-    return this.allocator.take(count) ?? this.shortages.during(0, 1, () => this.procure(count));
+    const runs = this.allocator.take(count) ?? (await this.shortages.during(0, 1, () => this.procure(count)));
+    // A cache that still shows the blocks in their old file would pass a read of them.
+    await this.readers.confirmed(this.usage.lastFreed);
+    return runs;
   }
 
   /** For when the volume under the device is full: blocks that were written before still have room on it. */

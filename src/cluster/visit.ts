@@ -12,6 +12,8 @@ import { Timestamps } from '../meta/timestamp.js';
 import { lifetimeWithin, type Lifetime, type Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
 import { freeTimeSlot, type Session } from './join.js';
+import { dialPeer } from './peer-program.js';
+import { Readers } from './readers.js';
 
 const LEASE_TTL_MS = 10_000;
 const GENERATION = 1;
@@ -43,7 +45,10 @@ export async function visit<T>(
     const timestamps = new Timestamps(runtime.clock, session.timeSlot);
     const store = new Store(runtime, withLeasedMarkers(etcd, session), format, session, timestamps, CACHE_LIMITS);
     await store.cache.start();
-    return await work({ runtime, etcd, session, store });
+    const readers = new Readers(runtime, store, session, dialPeer);
+    const result = await work({ runtime, etcd, session, store });
+    await readers.settled();
+    return result;
   } finally {
     runtime.end('its visit is over');
     await dropLease(etcd, lease.lease);

@@ -64,6 +64,7 @@ function occurrenceCounters(registry: Registry): Record<Occurrence, Counter.Inte
     selfFenced: counter('etcfs_self_fences_total', 'Times this node lost its place and joined again.'),
     lockRecalled: counter('etcfs_lock_recalls_total', 'Inode locks that this node gave up for a peer.'),
     lockBroken: counter('etcfs_lock_breaks_total', 'Inode locks that this node took from a silent peer.'),
+    readLeaseLost: counter('etcfs_read_leases_lost_total', 'Times a peer found this node too slow to confirm.'),
     unstableDataDropped: counter('etcfs_verifier_changes_total', 'Times clients had to resend unstable writes.'),
   };
 }

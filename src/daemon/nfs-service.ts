@@ -1,3 +1,4 @@
+import { peerProgram } from '../cluster/peer-program.js';
 import { Admission } from '../nfs/admission.js';
 import { ExportTable } from '../nfs/export-table.js';
 import type { Export } from '../nfs/exports.js';
@@ -29,7 +30,7 @@ export interface NfsOptions {
   readonly host: LocalHost;
 }
 
-/** NFS, MOUNT, NLM and NSM, on one port. All but NFS answer on UDP too. */
+/** NFS, MOUNT, NLM, NSM and the peers' program, on one port. MOUNT, NLM and NSM answer on UDP too. */
 export class NfsService implements Service {
   readonly server: RpcServer;
   private readonly datagrams: DatagramServer;
@@ -55,10 +56,10 @@ export class NfsService implements Service {
     await this.datagrams.listen(address);
     await this.announcement.start(address);
     inBackground(this.reloadExports());
-    return { host: this.options.listen.host, port: address.port };
+    return address;
   }
 
-  serve({ lifetime, fs, store }: Run): void {
+  serve({ lifetime, fs, store, lease }: Run): void {
     const { log, clock } = this.runtime;
     const { datagrams, announcement } = this;
     const admission = new Admission(clock, fs, new Handles(store.format.secret), this.exports, this.groups);
@@ -69,7 +70,7 @@ export class NfsService implements Service {
       new MountProgram(log, admission),
       ...startLockManager(lifetime, { store, admission, datagrams, host: this.options.host, statd: announcement }),
     ];
-    this.server.serve([new NfsProgram(log, admission, store.format, onMount), ...companions]);
+    this.server.serve([new NfsProgram(log, admission, store.format, onMount), peerProgram(lease), ...companions]);
     datagrams.serve(companions);
     announcement.serving();
   }

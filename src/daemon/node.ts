@@ -52,7 +52,7 @@ export class Node {
   }
 
   private async serveRun(run: Run, stop: AbortSignal): Promise<void> {
-    const { lifetime, store, draining, leave } = run;
+    const { lifetime, store, lease, draining, leave } = run;
     const { services, parts } = this;
     const { log } = this.runtime;
     lifetime.signal.throwIfAborted();
@@ -61,7 +61,7 @@ export class Node {
     await ending(stop, draining, lifetime.signal);
     lifetime.signal.throwIfAborted();
     if (draining.aborted) log.info('asked to drain');
-    const left = Promise.all(services.map((service) => service.drain())).then(leave);
+    const left = Promise.all([lease.retire(), ...services.map((service) => service.drain())]).then(leave);
     await Promise.race([left, ending(lifetime.signal).then(() => lifetime.signal.throwIfAborted())]);
     log.info('left the cluster');
   }

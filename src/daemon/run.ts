@@ -5,6 +5,9 @@ import { DeviceSize } from '../cluster/growth.js';
 import type { Host } from '../cluster/host.js';
 import { join, type Session } from '../cluster/join.js';
 import { Membership } from '../cluster/membership.js';
+import type { Dial } from '../cluster/peers.js';
+import { ReadLease, type ReadLeaseOptions } from '../cluster/read-lease.js';
+import { Readers } from '../cluster/readers.js';
 import type { Route } from '../cluster/route.js';
 import type { Etcd } from '../etcd/etcd.js';
 import { Filesystem } from '../fs/filesystem.js';
@@ -17,12 +20,13 @@ import { Timestamps } from '../meta/timestamp.js';
 import { inBackground, type Lifetime } from '../runtime/runtime.js';
 
 /** What a node keeps from one run to the next. */
-export interface NodeParts {
+export interface NodeParts extends ReadLeaseOptions {
   readonly etcd: Etcd;
   readonly route: Route;
   readonly format: Format;
   readonly host: Host;
   readonly fencer: Fencer;
+  readonly dial: Dial;
   readonly node: string;
   readonly address: string;
   readonly leaseTtlMs: number;
@@ -38,6 +42,7 @@ export interface Run {
   readonly session: Session;
   readonly store: Store;
   readonly fs: Filesystem;
+  readonly lease: ReadLease;
   /** Aborts when an operator asks the node to leave. */
   readonly draining: AbortSignal;
   /** Publishes, gives everything up, and departs. No request may be under way. */
@@ -62,21 +67,24 @@ export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Ru
   await Promise.all([store.cache.start(), usage.start()]);
   membership.watch(store);
 
+  const lease = new ReadLease(lifetime, store, session, parts);
+  const readers = new Readers(lifetime, store, session, parts.dial);
   const history = new History(lifetime, etcd, parts.etcdQuotaBytes, store.cache);
   const device = route.attach(lifetime, session);
-  const fs = new Filesystem(lifetime, { session, store, usage, history, device, timeQueueMs });
+  const fs = new Filesystem(lifetime, { session, store, lease, readers, usage, history, device, timeQueueMs });
   const size = new DeviceSize(lifetime, store, device);
   await Promise.all([fs.space.start(route, size), history.check()]);
   inBackground(history.keep());
+  inBackground(lease.tend());
   inBackground(fs.space.tend(route));
   inBackground(size.tend());
   inBackground(fs.orphans.tend());
-  inBackground(new Fencing(lifetime, store, session, parts.fencer).tend());
+  inBackground(new Fencing(lifetime, store, session, readers, parts.fencer).tend());
   inBackground(new Scrubber(lifetime, etcd, store, session, parts.scrubKeysPerSecond).tend());
 
   const leave = async (): Promise<void> => {
     await fs.surrender();
     await membership.leave(store);
   };
-  return { lifetime, session, store, fs, draining: drainRequested(store.cache, session), leave };
+  return { lifetime, session, store, fs, lease, draining: drainRequested(store.cache, session), leave };
 }

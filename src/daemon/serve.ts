@@ -1,10 +1,11 @@
 import type { Fencer } from '../cluster/fencing.js';
 import { linuxHost } from '../cluster/host.js';
+import { dialPeer, reachableAt } from '../cluster/peer-program.js';
 import type { Route } from '../cluster/route.js';
 import type { EtcdAccess } from '../etcd/member.js';
 import { NbdRoute } from '../gateway/nbd-route.js';
 import { CACHE_LIMITS } from '../meta/cache/cache.js';
-import { formatAddress } from '../runtime/network.js';
+import { formatAddress, type Address } from '../runtime/network.js';
 import { Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { requireFormat, withEtcd } from './connect.js';
@@ -24,6 +25,7 @@ export interface ServeOptions {
   readonly monitor: Monitor;
   readonly fencer: Fencer | 'gateway';
   readonly leaseTtlMs: number;
+  readonly readLeaseMs: number;
   readonly timeQueueMs: number;
   readonly etcdQuotaBytes: number;
   readonly scrubKeysPerSecond: number;
@@ -42,8 +44,10 @@ export function serve(runtime: Runtime, options: ServeOptions, stop: AbortSignal
       try {
         await options.monitor.listen(runtime);
         await nbd?.listen();
-        const address = formatAddress(await nfs.listen());
-        const parts = { ...options, etcd, route, fencer, format, address, host, cacheLimits: CACHE_LIMITS };
+        const bound = await nfs.listen();
+        const address = formatAddress({ host: options.nfs.listen.host, port: bound.port });
+        const peers = { dial: dialPeer, peerAddresses: (): Address[] => reachableAt(bound) };
+        const parts = { ...options, ...peers, etcd, route, fencer, format, address, host, cacheLimits: CACHE_LIMITS };
         await new Node(runtime, parts, services).serve(stop);
       } finally {
         for (const service of services) await service.close();

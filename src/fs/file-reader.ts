@@ -1,3 +1,4 @@
+import type { ReadLease } from '../cluster/read-lease.js';
 import type { Cache } from '../meta/cache/cache.js';
 import type { View } from '../meta/cache/view.js';
 import type { Inode } from '../meta/inode.js';
@@ -31,6 +32,7 @@ function sameSpans(a: readonly StampedSpan[], b: readonly StampedSpan[]): boolea
 export class FileReader {
   constructor(
     private readonly cache: Cache,
+    private readonly lease: ReadLease,
     private readonly disk: Disk,
     private readonly files: LockedFiles,
   ) {}
@@ -62,7 +64,7 @@ export class FileReader {
   }
 
   private async stillHolds(ino: Ino, spans: readonly StampedSpan[], start: number, end: number): Promise<boolean> {
-    await this.cache.barrier();
+    await this.lease.current();
     return this.cache.read((view) => sameSpans(spans, this.locate(view, ino, start, end)));
   }
 

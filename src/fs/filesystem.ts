@@ -1,5 +1,7 @@
 import { InodeLocks } from '../cluster/inode-locks.js';
 import type { Session } from '../cluster/join.js';
+import type { ReadLease } from '../cluster/read-lease.js';
+import type { Readers } from '../cluster/readers.js';
 import { Space } from '../cluster/space.js';
 import { StallWatch } from '../cluster/stall-watch.js';
 import type { BlockUsage } from '../meta/block-usage.js';
@@ -26,6 +28,8 @@ export interface Foundation {
   readonly session: Session;
   /** With its cache started. */
   readonly store: Store;
+  readonly lease: ReadLease;
+  readonly readers: Readers;
   readonly usage: BlockUsage;
   readonly history: History;
   readonly device: Device;
@@ -39,7 +43,7 @@ export interface Capacity {
   readonly usedFiles: number;
 }
 
-/** The POSIX filesystem as one run of a node serves it, free of any wire protocol. Each request starts at `admit`. */
+/** The POSIX filesystem as one run serves it, free of any wire protocol. A request goes from `admit` to `settled`. */
 export class Filesystem {
   readonly attributes: Attributes;
   readonly directories: Directories;
@@ -53,16 +57,18 @@ export class Filesystem {
   readonly space: Space;
   readonly disk: Disk;
   private readonly store: Store;
+  private readonly lease: ReadLease;
+  private readonly readers: Readers;
   private readonly files: LockedFiles;
   private readonly stalls: StallWatch;
 
   constructor(
     private readonly runtime: Runtime,
-    { session, store, usage, history, device, timeQueueMs }: Foundation,
+    { session, store, lease, readers, usage, history, device, timeQueueMs }: Foundation,
   ) {
     const locks = new InodeLocks(runtime, store, session);
     const disk = new Disk(runtime, device, () => this.files.dropUnflushed());
-    const space = new Space(runtime, store, usage, session, async () => {
+    const space = new Space(runtime, store, usage, readers, session, async () => {
       await Promise.all([this.files.publishAll(), this.orphans.deleteAll()]);
     });
     const parts = {
@@ -74,6 +80,8 @@ export class Filesystem {
       verifier: new WriteVerifier(runtime),
     };
     this.store = store;
+    this.lease = lease;
+    this.readers = readers;
     this.disk = disk;
     this.space = space;
     this.stalls = new StallWatch(runtime.clock, store.cache, session.node);
@@ -81,7 +89,7 @@ export class Filesystem {
     this.attributes = new Attributes(store, this.files, locks);
     this.directories = new Directories(store.cache, runtime.meter);
     this.namespace = new Namespace(store, history, this.files, this.attributes);
-    this.reader = new FileReader(store.cache, disk, this.files);
+    this.reader = new FileReader(store.cache, lease, disk, this.files);
     this.writer = new FileWriter(parts, this.files, this.reader);
     this.sparse = new SparseFiles(store, this.files);
     this.openFiles = new OpenFiles(store, session);
@@ -92,13 +100,18 @@ export class Filesystem {
   /** Waits until the cache shows every change that any node acknowledged before the request came. */
   async admit(request: Request): Promise<Caller> {
     const arrivedMs = this.runtime.clock.monotonicMs();
-    await this.store.cache.barrier();
+    await this.lease.current();
     const assertCurrent = (securedMs = this.runtime.clock.monotonicMs()): void => {
       if (request.isAbandoned()) throw new Ended('its client hung up');
       this.stalls.assertCurrent(arrivedMs, securedMs, request.stalledSinceMs?.());
     };
     const { uid, gid, groups, root, id } = request;
     return { uid, gid, groups, root, id, assertCurrent };
+  }
+
+  /** Waits until every node would show what this one has. No reply may leave before, not even a refusal. */
+  settled(): Promise<unknown> | undefined {
+    return this.readers.settled();
   }
 
   async capacity(): Promise<Capacity> {

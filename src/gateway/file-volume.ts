@@ -110,7 +110,9 @@ export class FileVolume implements Volume {
     const request = { sinceMs: this.clock.monotonicMs() };
     this.running.add(request);
     try {
-      return await work({ ...(await this.fs.admit({ ...ROOT, isAbandoned })), assertCurrent });
+      const result = await work({ ...(await this.fs.admit({ ...ROOT, isAbandoned })), assertCurrent });
+      await this.fs.settled();
+      return result;
     } catch (error) {
       if (!(error instanceof FsError || error instanceof DiskError)) throw error;
       const isFull = error instanceof FsError ? error.errno === 'ENOSPC' : error.full;

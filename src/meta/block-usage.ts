@@ -1,4 +1,4 @@
-import type { Etcd, KeyValue, LeaseId, Revision, WatchEvent } from '../etcd/etcd.js';
+import { ABSENT, type Etcd, type KeyValue, type LeaseId, type Revision, type WatchEvent } from '../etcd/etcd.js';
 import { Feed } from '../etcd/feed.js';
 import { patiently, scan } from '../etcd/patience.js';
 import { get } from '../etcd/requests.js';
@@ -34,6 +34,8 @@ export class BlockUsage {
   /** Damage: blocks that several extents name. Only a new scan can tell when the last of them has gone. */
   private shared = new BlockBitmap();
   referenced = new BlockBitmap();
+  /** No block has left `referenced` since this revision. */
+  lastFreed = ABSENT;
 
   constructor(
     private readonly runtime: Runtime,
@@ -71,6 +73,7 @@ export class BlockUsage {
       for (const extent of page) occupy(referenced, shared, this.blocksOf(extent));
     }
     [this.referenced, this.shared] = [referenced, shared];
+    this.lastFreed = revision;
     inBackground(this.releaseHistory(lease));
     return revision;
   }
@@ -92,6 +95,7 @@ export class BlockUsage {
     const freed = events.flatMap(({ previous }) => (previous ? this.blocksOf(previous) : []));
     if (freed.some((run) => meets(this.shared, run))) return false;
     for (const run of freed) this.referenced.delete(run);
+    if (freed.length > 0) this.lastFreed = events[0]!.revision;
     for (const { current } of events) if (current) occupy(this.referenced, this.shared, this.blocksOf(current));
     return true;
   }

@@ -69,6 +69,8 @@ export const departed = (node: string): Key => `departed:${node}`;
 export const RUNS = 'run:';
 export const runsOf = (node: string): Key => `run:${node}/`;
 export const run = (node: string, generation: number): Key => `run:${node}/${generation}`;
+export const READERS = 'reader:';
+export const reader = (node: string): Key => `reader:${node}`;
 export const SLOTS = 'slot:';
 export const slot = (index: number): Key => `slot:${index}`;
 

@@ -57,6 +57,7 @@ export class NfsProgram implements Program {
       return async (call, xdr) => {
         if (procedure === files.fsinfo) await onMount(call.exchange.peer);
         const { status, write } = await this.carryOut(procedure, index + 1, call);
+        await admission.fs.settled();
         write(new Body(xdr.uint32(status), fsid));
       };
     };

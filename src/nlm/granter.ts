@@ -1,3 +1,4 @@
+import type { Filesystem } from '../fs/filesystem.js';
 import { FILE_LOCKS, partsOf, type Ino } from '../meta/keys.js';
 import type { Store } from '../meta/store.js';
 import { CallFailed, noneIfFailed, type Line } from '../rpc/client.js';
@@ -48,6 +49,7 @@ export class Granter {
     private readonly locks: FileLocks,
     private readonly callbacks: Callbacks,
     private readonly host: LocalHost,
+    private readonly settled: Filesystem['settled'],
   ) {
     this.bell = new Doorbell(runtime);
     store.cache.table(FILE_LOCKS).follow((key) => this.wake(Number(partsOf(key)[0]) as Ino));
@@ -149,6 +151,7 @@ export class Granter {
    * released it. It would take this grant for its next wait, so none is sent then.
    */
   private async send({ ino, ownerId, owner, wait }: Waiter, line: Line): Promise<boolean> {
+    await this.settled();
     await this.store.cache.barrier();
     const waits = this.locks.index.file(ino).holdings.get(ownerId)?.waits ?? [];
     return waits.some(({ id }) => id === wait.id) && this.callbacks.grant(line, owner, wait);

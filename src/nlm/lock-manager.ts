@@ -24,7 +24,7 @@ export function startLockManager(run: Runtime, { store, admission, datagrams, ho
   const locks = new FileLocks(store);
   const callbacks = new Callbacks(run, datagrams);
   const recovery = new Recovery(run, locks, host, admission);
-  inBackground(new Granter(run, store, locks, callbacks, host).tend());
+  inBackground(new Granter(run, store, locks, callbacks, host, () => admission.fs.settled()).tend());
   inBackground(recovery.tend());
   return [
     new NlmProgram(run, { admission, locks, callbacks, recovery, host, node: store.writer.node }),

@@ -113,6 +113,7 @@ export class NlmProgram implements Program {
       const queue = `${call.exchange.peer.address} ${request.file.toString('hex')}`;
       const work = (): Promise<Result> => this.arrivals.run(queue, () => this.carryOut(call, request, id, isAsync));
       const result = await (decode === procedures.test ? work() : this.recent.once(id, work));
+      await this.parts.admission.fs.settled();
       return (xdr) => writeResult(xdr, cookie, result);
     };
   }

@@ -17,7 +17,7 @@ export class Recovery {
     private readonly runtime: Runtime,
     private readonly locks: FileLocks,
     private readonly host: LocalHost,
-    private readonly admission: Pick<Admission, 'speaksForHost'>,
+    private readonly admission: Pick<Admission, 'speaksForHost' | 'fs'>,
   ) {}
 
   /**
@@ -33,6 +33,7 @@ export class Recovery {
       (name === client || isSameHost(owner.name, name)) &&
       (state === undefined || lockedIn !== state);
     const locks = await this.locks.free(isDue);
+    await this.admission.fs.settled();
     if (locks > 0)
       this.runtime.log.info({ client, name: printable(name), locks }, 'freed the locks of a client that rebooted');
   }

@@ -39,15 +39,15 @@ interface Wire {
 
 /** Calls to one server, one at a time. After a failure it is of no further use. */
 export class Line {
-  private readonly broken = deferred<never>();
+  private failure: CallFailed | undefined;
+  /** Each fails one wait. */
+  private readonly waits = new Set<(failure: CallFailed) => void>();
   private onReply: ((record: Buffer) => void) | undefined;
 
   constructor(
     private readonly runtime: Runtime,
     private readonly wire: Wire,
-  ) {
-    this.broken.promise.catch(() => wire.close());
-  }
+  ) {}
 
   async call<T>(request: Request<T>): Promise<T> {
     const reply = deferred<Buffer>();
@@ -76,12 +76,17 @@ export class Line {
 
   /** Waits for something that the server owes, as long as it would for a reply. */
   async within<T>(awaited: Promise<T>): Promise<T> {
-    const expire = (): void => this.broken.reject(Object.assign(new CallFailed('no answer'), { isSilence: true }));
+    if (this.failure) throw this.failure;
+    const { promise, resolve, reject } = deferred<T>();
+    const expire = (): void => this.fail(Object.assign(new CallFailed('no answer'), { isSilence: true }));
     const cancel = this.runtime.clock.after(ANSWER_MS, expire);
+    this.waits.add(reject);
+    awaited.then(resolve, reject);
     try {
-      return await Promise.race([awaited, this.broken.promise]);
+      return await promise;
     } finally {
       cancel();
+      this.waits.delete(reject);
     }
   }
 
@@ -90,7 +95,7 @@ export class Line {
   }
 
   close(cause: unknown = 'the connection closed'): void {
-    this.broken.reject(new CallFailed(messageOf(cause)));
+    this.fail(new CallFailed(messageOf(cause)));
   }
 
   /** Closes it once `work` is done. */
@@ -100,6 +105,16 @@ export class Line {
     } finally {
       this.close();
     }
+  }
+
+  private fail(failure: CallFailed): void {
+    if (this.failure) return;
+    this.failure = failure;
+    // After any reply that came just before.
+    queueMicrotask(() => {
+      for (const reject of this.waits) reject(failure);
+      this.wire.close();
+    });
   }
 
   private encode(request: Omit<Request<unknown>, 'read'>): XdrWriter {

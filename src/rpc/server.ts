@@ -21,10 +21,13 @@ export class RpcServer implements Owner {
   private calls = 0;
   private idle: Deferred<void> | undefined;
   private beatMs: number;
+  /** The monotonic clock stands still while a machine is suspended. */
+  private beatWallMs: number;
   private freeze = { sinceMs: -Infinity, endMs: -Infinity };
 
   constructor(private readonly runtime: Runtime) {
     this.beatMs = runtime.clock.monotonicMs();
+    this.beatWallMs = runtime.clock.wallMs();
     inBackground(repeat(runtime, BEAT_MS, () => void this.beat()));
   }
 
@@ -47,9 +50,11 @@ export class RpcServer implements Owner {
   }
 
   beat(): number {
-    const sinceMs = this.beatMs;
-    const nowMs = (this.beatMs = this.runtime.clock.monotonicMs());
-    if (nowMs - sinceMs > FROZEN_MS) {
+    const { clock } = this.runtime;
+    const { beatMs: sinceMs, beatWallMs: sinceWallMs } = this;
+    const nowMs = (this.beatMs = clock.monotonicMs());
+    this.beatWallMs = clock.wallMs();
+    if (Math.max(nowMs - sinceMs, this.beatWallMs - sinceWallMs) > FROZEN_MS) {
       this.freeze = { sinceMs, endMs: nowMs };
       for (const { backlog } of this.connections) backlog.stalled(sinceMs, nowMs);
     } else if (nowMs - sinceMs > BUSY_MS) {

@@ -7,6 +7,7 @@ export type Occurrence =
   | 'lockRecalled'
   | 'lockBroken'
   | 'unstableDataDropped'
+  | 'readLeaseLost'
   | 'fenced'
   | 'fenceFailed'
   | 'selfFenced';

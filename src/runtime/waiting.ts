@@ -18,6 +18,11 @@ export function sleep({ clock, signal }: Runtime, delayMs: number): Promise<void
   });
 }
 
+/** By the monotonic clock, which a timer may run a little ahead of. */
+export async function sleepUntil(runtime: Runtime, deadlineMs: number): Promise<void> {
+  for (let leftMs; (leftMs = deadlineMs - runtime.clock.monotonicMs()) > 0;) await sleep(runtime, leftMs);
+}
+
 /** A random delay that grows with `attempt` (from 0), so that two who collided do not collide again. */
 export function backOff(runtime: Runtime, attempt: number): Promise<void> {
   return sleep(runtime, runtime.random.fraction() * Math.min(LONGEST_BACKOFF_MS, FIRST_BACKOFF_MS * 2 ** attempt));

@@ -3,10 +3,11 @@ import { EtcdError } from '#etcfs/etcd/etcd.js';
 const TIMEOUT_MS = 1000;
 
 /** A network that never fails, for a link on real time. */
-export const CLEAR_LINE = { delayMs: () => 0, isCut: () => false, mishap: () => undefined };
+export const CLEAR_LINE = { delayMs: () => 0, watchLagMs: () => 0, isCut: () => false, mishap: () => undefined };
 
 /**
  * The `Etcd` interface over a fake etcd and a line that may fail.
+ * - `line.watchLagMs()`: for how long a watch delivers nothing, while calls go on.
  * - `line.isCut()`: nothing passes.
  * - `line.mishap()`: undefined, 'lost request', 'lost reply', or 'late request' for one applied after its timeout.
  * `timers.there` runs a callback at etcd, and `timers.here` in the client's process.
@@ -40,6 +41,7 @@ export function linkTo(server, timers, line) {
     const queue = [];
     let stop, end;
     let open = true;
+    let lags = 0;
     const ended = new Promise((_, reject) => (end = reject));
     const broken = () => end(new EtcdError('unsure', 'the watch broke'));
     try {
@@ -50,7 +52,12 @@ export function linkTo(server, timers, line) {
         }
         if (!open) return;
         queue.push(events);
-        here(line.delayMs(), () => stop && !signal.aborted && queue.length > 0 && deliver(queue.splice(0, 2).flat()));
+        const lagMs = line.watchLagMs();
+        if (lagMs > 0) lags++;
+        here(line.delayMs() + lagMs, () => {
+          if (lagMs > 0) lags--;
+          while (stop && !signal.aborted && lags === 0 && queue.length > 0) deliver(queue.splice(0, 2).flat());
+        });
       });
       signal.addEventListener('abort', broken);
       if (signal.aborted) broken();

@@ -5,11 +5,13 @@ import { Node } from '#etcfs/daemon/node.js';
 import { parseExports } from '#etcfs/nfs/export-syntax.js';
 import { NO_METER } from '#etcfs/runtime/meter.js';
 import { linkTo } from './etcd-link.js';
+import { dialFrom } from './peer-link.js';
 import { Actor } from './scheduler.js';
 
 const EXPORTS = parseExports(['/ *(rw,no_root_squash,insecure)']);
 const COUNTED_LOGS = [
   ['broke the lock', 'broken locks'],
+  ['lost the read lease', 'lost read leases'],
   ['fenced a node', 'fences'],
   ['fenced itself', 'self-fences'],
   ['etcd was compacted', 'cache reloads'],
@@ -20,10 +22,15 @@ export class Machine {
   /** Undefined while it is down. */
   process;
   isCutFromEtcd = false;
+  isCutFromPeers = false;
+  /** How long it has been suspended in all, which its monotonic clock has missed. */
+  suspendedMs = 0;
   #processes = [];
 
   constructor(sim, name) {
-    Object.assign(this, { sim, name, skewMs: sim.random.between(-300, 300) });
+    const { random } = sim;
+    Object.assign(this, { sim, name, skewMs: random.between(-300, 300), clockRate: random.between(0.96, 1.04) });
+    this.readLeaseMs = random.pick([0, 20, 100, 100, 100, 400]);
   }
 
   start() {
@@ -46,6 +53,9 @@ export class Machine {
       ...sim.settings,
       node: name,
       address: name,
+      readLeaseMs: this.readLeaseMs,
+      peerAddresses: () => [{ host: name, port: 2049 }],
+      dial: dialFrom(this, actor),
       etcd: linkTo(sim.etcd, timers, this.#line()),
       route: localRoute(sim.device.attach(process.actor), host),
       host,
@@ -58,7 +68,8 @@ export class Machine {
       sim.scheduler.after(sim.random.between(0, 2000), () => this.start());
     };
     const refused = (error) => (/in use|could not publish/.test(error.message) ? exit() : sim.fail(error));
-    new Node(runtime, parts, [nfs]).serve(process.stop.signal).then(exit, refused);
+    const peers = { serve: ({ lease }) => (process.lease = lease), drain() {}, hangUp: () => delete process.lease };
+    new Node(runtime, parts, [nfs, peers]).serve(process.stop.signal).then(exit, refused);
   }
 
   /** Its writes that are on their way still reach the device, unless the machine lost power. */
@@ -67,6 +78,21 @@ export class Machine {
     if (powerOff) for (const { actor } of this.#processes) this.sim.device.cutOff(actor);
     else for (const socket of this.process?.sockets ?? []) socket.reset();
     this.process = undefined;
+  }
+
+  /** Returns the function that ends the pause. Only one of the two clocks is ever wrong about its length. */
+  pause() {
+    const { scheduler, random } = this.sim;
+    const { actor } = this.process ?? {};
+    if (!actor || actor.paused) return undefined;
+    const sinceMs = scheduler.nowMs;
+    actor.paused = true;
+    return () => {
+      const pausedMs = scheduler.nowMs - sinceMs;
+      if (!actor.dead && this.sim.fault('suspended machines', 0.2)) this.suspendedMs += pausedMs;
+      else if (!actor.dead && this.sim.fault('clocks set back', 0.2)) this.skewMs -= pausedMs;
+      scheduler.resume(actor, () => random.fraction());
+    };
   }
 
   runtime(actor) {
@@ -79,9 +105,9 @@ export class Machine {
     };
     const log = { info: write, warn: write, error: write, child: () => log };
     const clock = {
-      wallMs: () => 1.7e12 + Math.floor(sim.scheduler.nowMs + this.skewMs),
-      monotonicMs: () => sim.scheduler.nowMs,
-      after: (delayMs, callback) => sim.scheduler.after(Math.max(1, delayMs), callback, actor),
+      wallMs: () => 1.7e12 + Math.floor(sim.scheduler.nowMs * this.clockRate + this.skewMs),
+      monotonicMs: () => (sim.scheduler.nowMs - this.suspendedMs) * this.clockRate,
+      after: (delayMs, callback) => sim.scheduler.after(Math.max(1, delayMs) / this.clockRate, callback, actor),
       soon: (callback) => sim.scheduler.after(0, callback, actor),
     };
     return { clock, log, meter: NO_METER, random: sim.random, signal: new AbortController().signal };
@@ -91,6 +117,7 @@ export class Machine {
     const { sim } = this;
     return {
       delayMs: () => sim.random.between(0.1, sim.fault('slow messages', 0.01) ? 100 : 1.5),
+      watchLagMs: () => (sim.fault('lagging watches', 0.01) ? sim.random.between(0, 300) : 0),
       isCut: () => this.isCutFromEtcd || sim.isEtcdDown,
       mishap: () => ['lost request', 'lost reply', 'late request'].find((mishap) => sim.fault(mishap, 0.001)),
     };

@@ -26,6 +26,7 @@ export const COUNTERS = [
   'lost reply', 'late request', 'slow messages', 'lost NFS replies', 'delayed reads', 'delayed writes', 'delayed flushes',
   'device errors', 'failed flushes', 'unflushed blocks lost', 'failed fence agents', 'fences', 'self-fences',
   'broken locks', 'reused arenas', 'requests for space', 'cache reloads', 'retransmissions', 'unstable writes resent',
+  'partitions from peers', 'suspended machines', 'clocks set back', 'confirmations', 'lost read leases', 'lagging watches',
 ];
 
 /** One seed: it picks a cluster and its faults, lets them rage, and then demands that all comes right. */
@@ -148,8 +149,8 @@ export class Simulation {
       crashes: (machine) => (machine.crash(), () => machine.start()),
       'clean stops': (machine) => void machine.process?.stop.abort(),
       'power losses': () => this.#losePower(),
-      pauses: ({ process }) =>
-        process && ((process.actor.paused = true), () => scheduler.resume(process.actor, () => random.fraction())),
+      pauses: (machine) => machine.pause(),
+      'partitions from peers': (machine) => ((machine.isCutFromPeers = true), () => (machine.isCutFromPeers = false)),
       partitions: (machine) => ((machine.isCutFromEtcd = true), () => (machine.isCutFromEtcd = false)),
       'etcd outages': () => ((this.isEtcdDown = true), () => ((this.isEtcdDown = false), etcd.elect())),
       compactions: () =>

@@ -1,6 +1,9 @@
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Etcd3 } from 'etcd3';
 import { cleanup, eventually, freePort, launch, requireTool, scratch } from './system.js';
+
+const LEASE_LAPSES_MS = 110;
 
 /** Reads and plants raw keys through etcd3's own client, so that it shares nothing with ours. */
 class RawEtcd {
@@ -40,7 +43,7 @@ class RawEtcd {
     return Number((await this.client.get('head').exec()).header.revision);
   }
 
-  /** Moves `head` too, as a commit does, so that the next request to any node sees it. */
+  /** Moves `head` and outwaits read leases, as a commit does, so that the next request to any node sees it. */
   async plant(entries) {
     const write = ([key, value]) =>
       value === null ? this.client.delete().key(key) : this.client.put(key).value(value);
@@ -48,6 +51,8 @@ class RawEtcd {
       .if('head', 'Version', '>', -1)
       .then(...[...Object.entries(entries), ['head', '']].map(write))
       .commit();
+    const readers = [...(await this.all('reader:')).values()].filter((value) => value.length > 0);
+    if (readers.length > 0) await sleep(LEASE_LAPSES_MS);
   }
 }
 

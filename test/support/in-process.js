@@ -46,6 +46,16 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
   cleanup(t, () => file.close());
   const format = await makeFilesystem(testRuntime(t), etcdClient(t, server), file, { deviceBytes, arenaBytes });
 
+  const leases = new Map();
+  const dial = (_, { token, addresses }) => ({
+    confirm: (revision) =>
+      leases
+        .get(addresses[0].host)
+        ?.confirm(Buffer.from(token, 'hex'), revision)
+        .catch(() => false) ?? Promise.resolve(false),
+    close() {},
+  });
+
   async function addNode(node = 'a', settings = {}, firstEtcdTaps = {}) {
     const [etcd, etcdTaps] = tapped(etcdClient(t, server), firstEtcdTaps);
     const [device, deviceTaps] = tapped(file);
@@ -53,6 +63,9 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
     const host = settings.host ?? (await linuxHost());
     const defaults = {
       leaseTtlMs: 30_000,
+      readLeaseMs: 100,
+      peerAddresses: () => [{ host: node, port: 2049 }],
+      dial,
       timeQueueMs: 100,
       etcdQuotaBytes: 2 ** 31,
       scrubKeysPerSecond: 0,
@@ -70,12 +83,20 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
       ...settings,
     });
     const { fs } = run;
+    leases.set(node, run.lease);
+    const answered = async (work) => {
+      try {
+        return await work;
+      } finally {
+        await fs.settled();
+      }
+    };
     const caller = (who) => fs.admit({ uid: 0, gid: 0, groups: [], root: [], isAbandoned: () => false, ...who });
     /** On a slow machine a request may count as stalled. A client then sends it again. */
     const sent = (request) =>
-      caller()
-        .then(request)
-        .catch((error) => (/through a stall/.test(error.message) ? sent(request) : Promise.reject(error)));
+      answered(caller().then(request)).catch((error) =>
+        /through a stall/.test(error.message) ? sent(request) : Promise.reject(error),
+      );
     const make =
       (type) =>
       async (name, directory = ROOT_INO) =>
@@ -92,9 +113,9 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
       write: (ino, offset, data, stable = true) =>
         sent((who) => fs.writer.write(who, { ino, offset, data: Buffer.from(data), stable })),
       read: async (ino, offset = 0, length = 1 << 20) =>
-        (await fs.reader.read(await caller(), ino, offset, length)).data,
-      commit: async (ino) => (await caller(), fs.writer.commit(ino)),
-      stat: async (ino) => (await caller(), fs.attributes.get(ino)),
+        (await answered(fs.reader.read(await caller(), ino, offset, length))).data,
+      commit: async (ino) => (await caller(), answered(fs.writer.commit(ino))),
+      stat: async (ino) => (await caller(), answered(fs.attributes.get(ino))),
       set: (ino, wanted) => sent((who) => fs.attributes.set(who, { ino, wanted })),
     };
   }

@@ -39,6 +39,7 @@ const ADOPTED_FAMILIES: ReadonlySet<Key> = new Set([keys.INODES, keys.DIRTIMES, 
 const TABLE_FAMILIES = [
   keys.MEMBERS,
   keys.RUNS,
+  keys.READERS,
   keys.GENERATIONS,
   keys.FENCE_CLAIMS,
   keys.COMMITS,
@@ -63,7 +64,7 @@ export class Cache {
   private readonly feed: Feed;
   private readonly sources: Sources;
   private readonly tables = new Map<Key, Table>(TABLE_FAMILIES.map((family) => [family, new Table()]));
-  private readonly barriers = new Rounds(() => this.readHead());
+  private readonly barriers = new Rounds(() => this.reachHead());
   private readonly startOverListeners: (() => void)[] = [];
   private shown = ABSENT;
 
@@ -118,11 +119,9 @@ export class Cache {
     this.startOverListeners.push(listener);
   }
 
-  /** Afterwards the cache shows every commit made before this call. Resolves to the revision of the last. */
-  async barrier(): Promise<Revision> {
-    const head = await this.barriers.join();
-    await this.feed.reached(head);
-    return head;
+  /** Afterwards the cache shows all that etcd held at the call. Resolves to the revision of the last commit. */
+  barrier(): Promise<Revision> {
+    return this.barriers.join();
   }
 
   reached(revision: Revision): Promise<void> {
@@ -178,8 +177,10 @@ export class Cache {
     return (await patiently(this.runtime, () => this.etcd.get(request))).found.length > count;
   }
 
-  private async readHead(): Promise<Revision> {
-    const { found } = await patiently(this.runtime, () => this.etcd.get(get(keys.HEAD)));
+  private async reachHead(): Promise<Revision> {
+    const { revision, found } = await patiently(this.runtime, () => this.etcd.get(get(keys.HEAD)));
+    // Not just the revision of `head`, which the expiry of a lease does not move.
+    await this.feed.reached(revision);
     return found[0]?.revision ?? ABSENT;
   }
 

@@ -1,0 +1,149 @@
+import { timingSafeEqual } from 'node:crypto';
+import type { Revision } from '../etcd/etcd.js';
+import { put } from '../etcd/requests.js';
+import * as keys from '../meta/keys.js';
+import { EMPTY, encodeJson } from '../meta/records.js';
+import type { Store } from '../meta/store.js';
+import { Doorbell } from '../runtime/doorbell.js';
+import type { Address } from '../runtime/network.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { sleep } from '../runtime/waiting.js';
+import type { Session } from './join.js';
+import { TOKEN_BYTES, type ReaderRecord } from './peers.js';
+import { liveRuns } from './runs.js';
+
+/** A node with no request for this long stops being a reader, so that a standby costs its peers nothing. */
+const IDLE_MS = 5000;
+/** The rest after a peer has deleted the key. It doubles while that goes on, as each time stalls the peers. */
+const LEAST_REST_MS = 500;
+const MOST_REST_MS = 60_000;
+
+export interface ReadLeaseOptions {
+  /** 0 turns leases off. */
+  readonly readLeaseMs: number;
+  readonly peerAddresses: () => readonly Address[];
+}
+
+/** Spares requests their barriers. While the lease lasts, no peer acknowledges what this node's cache does not show. */
+export class ReadLease {
+  private readonly key: string;
+  private readonly token: Buffer;
+  private readonly bell: Doorbell;
+  /** The revision at which this run put its key, until it resigns or finds the key gone. */
+  private enlisted: Revision | undefined;
+  /** A suspended machine stops only the one clock, and an operator sets back only the other. */
+  private endsMs = { monotonic: -Infinity, wall: -Infinity };
+  private isRenewing = false;
+  private usedMs = -Infinity;
+  private hasRetired = false;
+  /** Whether every member waits for readers, which an earlier release does not. Undefined until looked up. */
+  private isHonoured: boolean | undefined;
+
+  constructor(
+    private readonly runtime: Runtime,
+    private readonly store: Store,
+    private readonly session: Session,
+    private readonly options: ReadLeaseOptions,
+  ) {
+    this.key = keys.reader(session.node);
+    this.token = runtime.random.bytes(TOKEN_BYTES);
+    this.bell = new Doorbell(runtime);
+    store.cache.table(keys.READERS).follow((key) => key === this.key && this.bell.ring());
+    store.cache.table(keys.MEMBERS).follow(() => {
+      this.isHonoured = undefined;
+      this.end();
+    });
+  }
+
+  /** Afterwards the cache shows all that any node acknowledged before the call. Undefined if it does already. */
+  current(): Promise<void> | undefined {
+    const { clock } = this.runtime;
+    const nowMs = clock.monotonicMs();
+    if (nowMs - this.usedMs >= IDLE_MS) this.bell.ring();
+    this.usedMs = nowMs;
+    const leftMs = Math.min(this.endsMs.monotonic - nowMs, this.endsMs.wall - clock.wallMs());
+    if (leftMs <= 0) return this.renew();
+    if (leftMs < this.options.readLeaseMs / 2 && !this.isRenewing) {
+      this.isRenewing = true;
+      inBackground(this.renew().finally(() => (this.isRenewing = false)));
+    }
+    return undefined;
+  }
+
+  /** Answers a peer, once the cache shows `revision`. False if the peer meant another run. */
+  async confirm(token: Buffer, revision: Revision): Promise<boolean> {
+    if (!timingSafeEqual(token, this.token)) return false;
+    await this.store.cache.reached(revision);
+    return true;
+  }
+
+  /** Keeps the key in etcd while there are requests, until the run ends. */
+  async tend(): Promise<void> {
+    const { clock, log, meter } = this.runtime;
+    for (let restMs = LEAST_REST_MS; this.options.readLeaseMs > 0;) {
+      while (!this.isWanted) await this.bell.wait(MOST_REST_MS);
+      const sinceMs = clock.monotonicMs();
+      await this.enlist();
+      while (this.isListed && this.isWanted) await this.bell.wait(IDLE_MS);
+      if (!this.isWanted) {
+        await this.resign();
+        continue;
+      }
+      restMs = clock.monotonicMs() - sinceMs > IDLE_MS ? LEAST_REST_MS : Math.min(MOST_REST_MS, restMs * 2);
+      log.warn({ restMs }, 'lost the read lease: a peer could not reach this node in time');
+      meter.count('readLeaseLost');
+      await sleep(this.runtime, restMs);
+    }
+  }
+
+  /** For a node that is about to stop answering its peers. */
+  retire(): Promise<void> {
+    this.hasRetired = true;
+    return this.resign();
+  }
+
+  private get isWanted(): boolean {
+    return !this.hasRetired && this.runtime.clock.monotonicMs() - this.usedMs < IDLE_MS;
+  }
+
+  private get isListed(): boolean {
+    const stored = this.store.cache.table(keys.READERS).get(this.key);
+    return stored !== undefined && stored.revision === this.enlisted;
+  }
+
+  /** The lease counts from before the barrier was sent, and holds only if that found the key still there. */
+  private async renew(): Promise<void> {
+    const { clock } = this.runtime;
+    const { cache } = this.store;
+    const { readLeaseMs } = this.options;
+    const endsMs = { monotonic: clock.monotonicMs() + readLeaseMs, wall: clock.wallMs() + readLeaseMs };
+    await cache.barrier();
+    if (!this.isListed || endsMs.monotonic < this.endsMs.monotonic) return;
+    this.isHonoured ??= liveRuns(cache).every(({ record }) => record?.readLeaseMs !== undefined);
+    if (this.isHonoured) this.endsMs = endsMs;
+  }
+
+  private async enlist(): Promise<void> {
+    const { readLeaseMs: leaseMs, peerAddresses } = this.options;
+    const record: ReaderRecord = { leaseMs, token: this.token.toString('hex'), addresses: peerAddresses() };
+    this.enlisted = await this.write(encodeJson(record));
+  }
+
+  /** The lease ends before the key says so, so peers need not wait for it to lapse. */
+  private async resign(): Promise<void> {
+    const { isListed } = this;
+    this.enlisted = undefined;
+    this.end();
+    if (isListed) await this.write(EMPTY);
+  }
+
+  private end(): void {
+    this.endsMs = { monotonic: -Infinity, wall: -Infinity };
+  }
+
+  private async write(value: Buffer): Promise<Revision | undefined> {
+    const writes = [put(this.key, value, this.session.lease)];
+    const { applied, revision } = await this.store.attempt({ checks: [], writes });
+    return applied ? revision : undefined;
+  }
+}
