@@ -45,6 +45,19 @@ export class Attributes {
     return silence ? Promise.race([inode, silence.then(() => undefined)]) : inode;
   }
 
+  /** Like `optional` for each, with no wait for those that the cache holds and no peer writes. */
+  async several(inos: readonly Ino[]): Promise<(Inode | undefined)[]> {
+    const { files, locks, store } = this;
+    const waits: Promise<unknown>[] = [];
+    const inodes = inos.map((ino, index) => {
+      const inode = locks.hasForeignWriter(ino) ? undefined : store.cache.ifAtHand((view) => files.stat(view, ino));
+      if (!inode) waits.push(this.optional(ino).then((loaded) => (inodes[index] = loaded)));
+      return inode;
+    });
+    await Promise.all(waits);
+    return inodes;
+  }
+
   /** The published record. Its type, mode and owner are current even while a peer holds the lock. */
   published(ino: Ino): Promise<Inode> {
     return this.store.cache.read((view) => view.stat(ino));

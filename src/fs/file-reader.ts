@@ -3,9 +3,9 @@ import type { Cache } from '../meta/cache/cache.js';
 import type { View } from '../meta/cache/view.js';
 import type { Inode } from '../meta/inode.js';
 import type { Ino } from '../meta/keys.js';
-import { allFinished } from '../runtime/waiting.js';
 import type { Disk } from '../storage/disk.js';
-import { endOf, visible, type StampedSpan } from '../storage/spans.js';
+import { readSpans } from '../storage/read-spans.js';
+import { visible, type StampedSpan } from '../storage/spans.js';
 import type { Caller } from './caller.js';
 import type { LockedFiles } from './locked-files.js';
 import { READ, requireContents } from './permissions.js';
@@ -37,27 +37,37 @@ export class FileReader {
     private readonly files: LockedFiles,
   ) {}
 
-  async read(caller: Caller, ino: Ino, offset: number, length: number): Promise<Contents> {
+  /** The data is the start of `room`, if that is given. */
+  async read(caller: Caller, ino: Ino, offset: number, length: number, room?: Buffer): Promise<Contents> {
     await this.cache.read((view) => requireContents(caller, view.inode(ino).value, READ));
-    const contents = await this.files.afterRecall(ino, () => this.readChecked(ino, offset, length, TRIES_WITHOUT_LOCK));
+    const contents = await this.files.afterRecall(ino, () =>
+      this.readChecked(ino, offset, length, TRIES_WITHOUT_LOCK, room),
+    );
     if (contents) return contents;
     return this.files.use(ino, 'shared', (file) =>
       file.turns.during(0, Infinity, async () => {
         await file.publish();
-        return (await this.readChecked(ino, offset, length, Infinity))!;
+        return (await this.readChecked(ino, offset, length, Infinity, room))!;
       }),
     );
   }
 
   /** Undefined if the file's blocks changed beneath each of its tries. */
-  async readChecked(ino: Ino, offset: number, length: number, tries: number): Promise<Contents | undefined> {
+  async readChecked(
+    ino: Ino,
+    offset: number,
+    length: number,
+    tries: number,
+    room?: Buffer,
+  ): Promise<Contents | undefined> {
     for (; tries > 0; tries--) {
       const { inode, end, spans } = await this.cache.read((view) => {
         const inode = this.files.stat(view, ino);
         const end = Math.max(offset, Math.min(offset + length, inode.size));
         return { inode, end, spans: this.locate(view, ino, offset, end) };
       });
-      const data = await this.fetch(spans, offset, end);
+      const data = room?.subarray(0, end - offset) ?? Buffer.allocUnsafe(end - offset);
+      await readSpans(this.disk, spans, offset, data);
       if (spans.length === 0 || (await this.stillHolds(ino, spans, offset, end))) return { data, inode };
     }
     return undefined;
@@ -71,18 +81,5 @@ export class FileReader {
   private locate(view: View, ino: Ino, start: number, end: number): StampedSpan[] {
     const published = view.extents(view.inode(ino).value);
     return visible([...(this.files.get(ino)?.layers ?? []), published], start, end);
-  }
-
-  private async fetch(spans: readonly StampedSpan[], start: number, end: number): Promise<Buffer> {
-    const data = Buffer.allocUnsafe(end - start);
-    let filled = 0;
-    const reads = spans.map((span) => {
-      data.fill(0, filled, span.offset - start);
-      filled = endOf(span) - start;
-      return this.disk.read(span.diskOffset, data.subarray(span.offset - start, filled));
-    });
-    data.fill(0, filled);
-    await allFinished(reads);
-    return data;
   }
 }

@@ -1,11 +1,11 @@
 import { NbdError } from '../nbd/protocol.js';
 import { piecesOf, PIECE_BYTES, type Client, type Range, type Volume } from '../nbd/volume.js';
+import { BufferPool } from '../runtime/buffer-pool.js';
 import { RangeLock } from '../runtime/range-lock.js';
 import { messageOf } from '../runtime/refusal.js';
 import { Rounds } from '../runtime/rounds.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { blockCeil, blockFloor } from '../storage/blocks.js';
-import { BufferPool } from '../storage/buffer-pool.js';
 import type { Device } from '../storage/device.js';
 
 const STAGED_WRITES = 64;

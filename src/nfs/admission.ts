@@ -7,7 +7,7 @@ import { isPrivileged, type Call, type Peer } from '../rpc/message.js';
 import type { Clock } from '../runtime/runtime.js';
 import type { ExportTable, Served } from './export-table.js';
 import { credentialsUnder, type Rule } from './exports.js';
-import type { Handles } from './handles.js';
+import { hasPrefix, type Handles } from './handles.js';
 import type { ServerGroups } from './server-groups.js';
 
 /** A call that has waited this long to get here, as for a name service, has sat through a stall. */
@@ -48,19 +48,19 @@ export class Admission {
 
   /** The inode of a call's second handle, which must be of the same export. */
   async admitAnother({ within }: Admitted, handle: Buffer): Promise<Ino> {
-    const { prefix, ino } = this.handles.open(handle);
-    if (prefix !== within.prefix.toString('latin1')) throw new FsError(this.exports.find(prefix) ? 'EXDEV' : 'ESTALE');
+    const ino = this.handles.open(handle);
+    if (!hasPrefix(handle, within.prefix)) throw new FsError(this.exports.find(handle) ? 'EXDEV' : 'ESTALE');
     if (within.path.length > 0) await this.fs.directories.confine(ino, within.path);
     return ino;
   }
 
-  async caller({ exchange, credential, arrivedMs }: Call, within: Served, rule: Rule, id?: string): Promise<Caller> {
+  async caller({ exchange, credential }: Call, within: Served, rule: Rule, id?: string): Promise<Caller> {
     // A squashed user must not get back the groups of whom it claimed to be.
     const isSquashed = !credential || rule.squashAll || (rule.squashRoot && credential.uid === 0);
     const who = this.groups && !isSquashed ? await this.groups.complete(credential) : credential;
     const { uid, gid, groups } = credentialsUnder(rule, who);
-    const isLate = this.clock.monotonicMs() - arrivedMs > STALLED_MS;
-    const stalledSinceMs = isLate ? () => exchange.stalledSinceMs() ?? arrivedMs : exchange.stalledSinceMs;
+    const lateSinceMs = this.clock.monotonicMs() - exchange.arrivedMs > STALLED_MS ? exchange.arrivedMs : undefined;
+    const stalledSinceMs = (): number | undefined => exchange.stalledSinceMs() ?? lateSinceMs;
     return this.fs.admit({
       uid,
       gid,
@@ -73,8 +73,8 @@ export class Admission {
   }
 
   private open(handle: Buffer): Pick<Admitted, 'within' | 'ino'> {
-    const { prefix, ino } = this.handles.open(handle);
-    const within = this.exports.find(prefix);
+    const ino = this.handles.open(handle);
+    const within = this.exports.find(handle);
     if (!within) throw new FsError('ESTALE');
     return { within, ino };
   }

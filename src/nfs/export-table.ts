@@ -2,7 +2,7 @@ import { isPrivileged, type Peer } from '../rpc/message.js';
 import { Memo } from '../runtime/memo.js';
 import type { Runtime } from '../runtime/runtime.js';
 import type { Export, Rule } from './exports.js';
-import { handlePrefix } from './handles.js';
+import { handlePrefix, hasPrefix } from './handles.js';
 import { HostNames } from './host-names.js';
 
 /** An export that is in force. */
@@ -14,22 +14,26 @@ export interface Served extends Export {
   readonly ruleFor: (peer: Pick<Peer, 'address' | 'port'>) => Promise<Rule | undefined>;
 }
 
+const wordOf = (handle: Buffer): number => handle.readInt32BE(4);
+
 /** The exports in force. A call keeps the rule that admitted it, and the next call sees a replacement. */
 export class ExportTable {
-  private byPrefix = new Map<string, Served>();
+  private served: readonly Served[] = [];
+  /** By the second word of the prefix, which two exports seldom share. */
+  private byWord = new Map<number, Served[]>();
   private readonly hosts: HostNames;
 
   constructor(private readonly runtime: Runtime) {
     this.hosts = new HostNames(runtime.clock);
   }
 
-  get all(): Served[] {
-    return [...this.byPrefix.values()];
+  get all(): readonly Served[] {
+    return this.served;
   }
 
-  /** `prefix` has its bytes one to a character. */
-  find(prefix: string): Served | undefined {
-    return this.byPrefix.get(prefix);
+  /** The export that a handle is of. */
+  find(handle: Buffer): Served | undefined {
+    return this.byWord.get(wordOf(handle))?.find(({ prefix }) => hasPrefix(handle, prefix));
   }
 
   /** Whether any export has a rule for the address. */
@@ -42,8 +46,12 @@ export class ExportTable {
   async replace(exports: readonly Export[]): Promise<void> {
     const { hosts } = this;
     hosts.expire();
-    const served = exports.map((entry) => this.serve(entry));
-    this.byPrefix = new Map(served.map((entry) => [entry.prefix.toString('latin1'), entry]));
+    this.served = exports.map((entry) => this.serve(entry));
+    this.byWord = new Map();
+    for (const served of this.served) {
+      const word = wordOf(served.prefix);
+      this.byWord.set(word, [served, ...(this.byWord.get(word) ?? [])]);
+    }
     const names = new Set(exports.flatMap(({ rules }) => rules.flatMap(({ clients }) => clients.hostName ?? [])));
     const lookUp = async (host: string): Promise<void> => {
       if ((await hosts.addressesOf(host)).length === 0)

@@ -64,12 +64,11 @@ export const readlink: Procedure = {
 
 export const read: Procedure = {
   effect: 'reads',
-  async run({ fs, caller, ino, reserve }, args) {
+  async run({ fs, caller, ino, exchange }, args) {
     const [offset, count] = [Math.min(args.uint64(), MAX_FILE_BYTES), Math.min(args.uint32(), MOST_TRANSFER_BYTES)];
     // Reads that wait for a stuck peer must not take the room of reads of other files.
     await fs.attributes.recall(ino);
-    await reserve(count);
-    const { data, inode } = await fs.reader.read(caller, ino, offset, count);
+    const { data, inode } = await fs.reader.read(caller, ino, offset, count, await exchange.reserve(count));
     const atEnd = offset + data.length >= inode.size;
     return ok((body) => body.optionalAttributes(inode).xdr.uint32(data.length).bool(atEnd).opaque(data));
   },

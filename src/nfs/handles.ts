@@ -1,7 +1,8 @@
-import { hash, timingSafeEqual } from 'node:crypto';
+import { hash } from 'node:crypto';
 import { FsError } from '../meta/fs-error.js';
 import type { Ino, Name } from '../meta/keys.js';
 import { readUint64, writeInt64 } from '../meta/records.js';
+import type { XdrWriter } from '../rpc/xdr.js';
 import { pathText } from './exports.js';
 import { NfsError, Status } from './status.js';
 
@@ -10,10 +11,15 @@ const EXPORT_AT = 1;
 const INO_AT = 8;
 const MAC_AT = 16;
 export const HANDLE_BYTES = 32;
+const REMEMBERED = 1 << 16;
 
 export function handlePrefix(exportPath: readonly Name[]): Buffer {
   const digest = hash('sha256', Buffer.from(pathText(exportPath), 'latin1'), 'buffer');
   return Buffer.concat([Buffer.of(VERSION), digest.subarray(0, INO_AT - EXPORT_AT)]);
+}
+
+export function hasPrefix(handle: Buffer, prefix: Buffer): boolean {
+  return handle.readInt32BE(0) === prefix.readInt32BE(0) && handle.readInt32BE(4) === prefix.readInt32BE(4);
 }
 
 /**
@@ -23,29 +29,51 @@ export function handlePrefix(exportPath: readonly Name[]): Buffer {
 export class Handles {
   /** The secret, then the handle up to its MAC. The length is fixed, so a plain hash of it is a sound MAC. */
   private readonly signed: Buffer;
+  /** Handles made before, each in the place that its inode number gives it. A hash costs as much as a GETATTR. */
+  private readonly remembered = Buffer.alloc(REMEMBERED * HANDLE_BYTES);
 
   constructor(secret: string) {
     this.signed = Buffer.concat([Buffer.from(secret, 'hex'), Buffer.alloc(MAC_AT)]);
   }
 
   issue(prefix: Buffer, ino: Ino): Buffer {
-    const handle = Buffer.allocUnsafe(HANDLE_BYTES);
-    handle.set(prefix);
-    writeInt64(handle, ino, INO_AT);
-    handle.set(this.mac(handle), MAC_AT);
-    return handle;
+    const at = this.recall(prefix, ino);
+    return Buffer.from(this.remembered.subarray(at, at + HANDLE_BYTES));
   }
 
-  /** The prefix has its bytes one to a character. */
-  open(handle: Buffer): { prefix: string; ino: Ino } {
+  /** Writes a handle as an opaque. */
+  write(xdr: XdrWriter, prefix: Buffer, ino: Ino): void {
+    const at = this.recall(prefix, ino);
+    xdr.uint32(HANDLE_BYTES);
+    for (let word = 0; word < HANDLE_BYTES; word += 4) xdr.uint32(this.remembered.readInt32BE(at + word));
+  }
+
+  /** The inode, if the handle is one of ours. Its first bytes are its export's prefix. */
+  open(handle: Buffer): Ino {
     if (handle.length !== HANDLE_BYTES || handle[0] !== VERSION) throw new NfsError(Status.badHandle);
+    const ino = (handle.readUInt32BE(INO_AT) * 2 ** 32 + handle.readUInt32BE(INO_AT + 4)) as Ino;
     // It is forged, or of another filesystem.
-    if (!timingSafeEqual(this.mac(handle), handle.subarray(MAC_AT))) throw new FsError('ESTALE');
-    return { prefix: handle.toString('latin1', 0, INO_AT), ino: readUint64(handle, INO_AT) as Ino };
+    if (!Number.isSafeInteger(ino) || !this.matches(this.recall(handle, ino), handle, HANDLE_BYTES))
+      throw new FsError('ESTALE');
+    return ino;
   }
 
-  private mac(handle: Buffer): Buffer {
-    handle.copy(this.signed, this.signed.length - MAC_AT, 0, MAC_AT);
-    return Buffer.from(hash('sha256', this.signed, 'binary').slice(0, HANDLE_BYTES - MAC_AT), 'latin1');
+  /** Where in `remembered` the handle now lies. */
+  private recall(prefix: Buffer, ino: Ino): number {
+    const { remembered, signed } = this;
+    const at = (ino % REMEMBERED) * HANDLE_BYTES;
+    if (readUint64(remembered, at + INO_AT) === ino && this.matches(at, prefix, INO_AT)) return at;
+    prefix.copy(remembered, at, 0, INO_AT);
+    writeInt64(remembered, ino, at + INO_AT);
+    remembered.copy(signed, signed.length - MAC_AT, at, at + MAC_AT);
+    remembered.write(hash('sha256', signed, 'binary'), at + MAC_AT, HANDLE_BYTES - MAC_AT, 'latin1');
+    return at;
+  }
+
+  /** It takes as long wherever they differ. */
+  private matches(at: number, bytes: Buffer, length: number): boolean {
+    let difference = 0;
+    for (let index = 0; index < length; index++) difference |= this.remembered[at + index]! ^ bytes[index]!;
+    return difference === 0;
   }
 }

@@ -26,14 +26,14 @@ function readCookie(args: XdrReader): bigint {
 
 /** `nameBytes` is a wish, and bounds the entries without their extras. `replyBytes` is a limit. */
 async function list(
-  { fs, caller, ino, reserve }: Context,
+  { fs, caller, ino, exchange }: Context,
   cookie: bigint,
   nameBytes: number,
   replyBytes: number,
   extraBytes: number,
 ): Promise<Listing> {
   const mostBytes = Math.min(replyBytes, MOST_TRANSFER_BYTES);
-  await reserve(mostBytes);
+  await exchange.reserve(mostBytes);
   const listing = await fs.directories.list(caller, ino, cookie, () => {
     let [names, reply] = [0, FIXED_BYTES];
     return (name) => {
@@ -64,7 +64,7 @@ export const readdir: Procedure = {
 export const readdirplus: Procedure = {
   effect: 'reads',
   async run(context, args) {
-    const { fs, caller, issue } = context;
+    const { fs, caller, writeHandle } = context;
     const { directory, entries, isLast } = await list(
       context,
       readCookie(args),
@@ -72,14 +72,14 @@ export const readdirplus: Procedure = {
       args.uint32(),
       PLUS_BYTES,
     );
-    const inodes = maySearch(caller, directory)
-      ? await Promise.all(entries.map(({ ino }) => fs.attributes.optional(ino)))
-      : [];
+    const inodes = maySearch(caller, directory) ? await fs.attributes.several(entries.map(({ ino }) => ino)) : [];
     return ok((body) => {
       const { xdr } = body.optionalAttributes(directory);
-      xdr.fixed(COOKIE_VERIFIER).list(entries.entries(), (_, [index, entry]) => {
+      let index = 0;
+      xdr.fixed(COOKIE_VERIFIER).list(entries, (_, entry) => {
+        const inode = inodes[index++];
         writeEntry(xdr, entry);
-        body.optionalAttributes(inodes[index]).optionalHandle(inodes[index] && issue(entry.ino));
+        body.optionalAttributes(inode).xdr.optional(inode?.ino, writeHandle);
       });
       xdr.bool(isLast);
     });

@@ -16,13 +16,13 @@ const readPlace = (directory: Ino, args: XdrReader): Place => ({ directory, name
 
 export const lookup: Procedure = {
   effect: 'reads',
-  async run({ fs, caller, ino, issue }, args) {
+  async run({ fs, caller, ino, writeHandle }, args) {
     const { directory, found } = await fs.directories.lookup(caller, readPlace(ino, args));
     // Not the usual failure: the times of a later revision would vouch for the absence of a name made since.
     if (!found) return { status: NO_ENTRY, write: (body) => body.optionalAttributes(directory) };
     const inode = await fs.attributes.optional(found);
     return ok((body) => {
-      body.xdr.opaque(issue(found));
+      writeHandle(body.xdr, found);
       body.optionalAttributes(inode).optionalAttributes(directory);
     });
   },
@@ -33,10 +33,13 @@ export const lookup: Procedure = {
 function creating(decode: (args: XdrReader) => Omit<Creation, 'place'>): Procedure {
   return {
     effect: 'changes-once',
-    async run({ fs, caller, ino, issue }, args) {
+    async run({ fs, caller, ino, writeHandle }, args) {
       const created = await fs.namespace.create(caller, { place: readPlace(ino, args), ...decode(args) });
       const inode = await fs.attributes.optional(created.ino);
-      return ok((body) => body.optionalHandle(issue(created.ino)).optionalAttributes(inode).change(created.directory));
+      return ok((body) => {
+        body.xdr.optional(created.ino, writeHandle);
+        body.optionalAttributes(inode).change(created.directory);
+      });
     },
     failure: withChange,
   };

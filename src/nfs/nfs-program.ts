@@ -87,10 +87,10 @@ export class NfsProgram implements Program {
     return {
       fs: admission.fs,
       caller: admitted.caller,
-      reserve: call.exchange.reserve,
+      exchange: call.exchange,
       ino: admitted.ino,
       readOnly: admitted.rule.readOnly,
-      issue: (ino) => admission.handles.issue(admitted.within.prefix, ino),
+      writeHandle: (xdr, ino) => admission.handles.write(xdr, admitted.within.prefix, ino),
       open: (handle) => admission.admitAnother(admitted, handle),
     };
   }

@@ -2,6 +2,7 @@ import type { Caller, Change } from '../fs/caller.js';
 import type { Filesystem } from '../fs/filesystem.js';
 import type { Inode } from '../meta/inode.js';
 import type { Ino } from '../meta/keys.js';
+import type { Exchange } from '../rpc/message.js';
 import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
 import { writeAttributes, writeChange, writeOptionalAttributes } from './codec.js';
 
@@ -13,9 +14,9 @@ export interface Context {
   readonly readOnly: boolean;
   /** The inode of a second handle, which must be of the same export. */
   readonly open: (handle: Buffer) => Promise<Ino>;
-  /** To be awaited before a reply of many bytes is made. */
-  readonly reserve: (bytes: number) => Promise<void>;
-  readonly issue: (ino: Ino) => Buffer;
+  /** Room must be reserved before a reply of many bytes is made. */
+  readonly exchange: Pick<Exchange, 'reserve'>;
+  readonly writeHandle: (xdr: XdrWriter, ino: Ino) => void;
 }
 
 /** The body of a reply, with writers for the structures that carry the filesystem's ID. */
@@ -37,11 +38,6 @@ export class Body {
 
   change(change: Change): this {
     writeChange(this.xdr, change, this.fsid);
-    return this;
-  }
-
-  optionalHandle(handle: Buffer | undefined): this {
-    this.xdr.optional(handle, (xdr, bytes) => xdr.opaque(bytes));
     return this;
   }
 }

@@ -1,43 +1,68 @@
 import type { Socket } from 'node:net';
+import type { BufferPool } from '../runtime/buffer-pool.js';
 import { plainAddress } from '../runtime/network.js';
 import { crash, Ended, type Runtime } from '../runtime/runtime.js';
 import { deferred, type Deferred } from '../runtime/waiting.js';
 import { Backlog } from './backlog.js';
+import type { Budgets } from './budget.js';
 import { answer, type Exchange, type Peer, type Program } from './message.js';
-import { FramingError, markRecord, RecordReader } from './record-marking.js';
+import { Outbox } from './outbox.js';
+import { FramingError, RecordReader } from './record-marking.js';
+import { MOST_SMALL_BYTES, Room } from './room.js';
 
 /** A 1 MiB transfer and its headers. */
 const MOST_RECORD_BYTES = (1 << 20) + 4096;
-/** Past any of these, the client's calls wait in its socket. */
-const MOST_CALLS = 128;
-const MOST_CALL_BYTES = 32 << 20;
-const MOST_REPLY_BYTES = 16 << 20;
 
 export interface Owner {
-  /** Counts a call until the returned function is called. */
-  track(): () => void;
+  readonly pool: BufferPool;
+  /** Counts calls that begin, or with a negative number calls that have been answered. */
+  track(calls: number): void;
   /** Tells every connection if the process has been frozen, and returns the monotonic time. */
   beat(): number;
+}
+
+/** One call, from its socket until its reply has left. */
+class TcpExchange implements Exchange {
+  replyRoom: Room | undefined;
+
+  constructor(
+    private readonly connection: Connection,
+    readonly peer: Peer,
+    readonly arrivedMs: number,
+  ) {}
+
+  stalledSinceMs(): number | undefined {
+    return this.connection.stalledSinceMs(this.arrivedMs);
+  }
+
+  async reserve(bytes: number): Promise<Buffer | undefined> {
+    if (bytes <= MOST_SMALL_BYTES) return undefined;
+    this.replyRoom = await this.connection.reserve(bytes);
+    return this.replyRoom.alignedAtStart();
+  }
 }
 
 /** One client's socket. Its calls run side by side, and each is answered when it is done. */
 export class Connection {
   readonly backlog = new Backlog();
-  private readonly records = new RecordReader(MOST_RECORD_BYTES);
+  /** Resolved once it is closed and its calls have ended. */
+  readonly finished = deferred<void>();
+  private readonly records = new RecordReader(MOST_RECORD_BYTES, (bytes) => this.roomFor(bytes));
+  private readonly outbox: Outbox<TcpExchange>;
   private readonly peer: Peer;
   private programs: readonly Program[] | undefined;
   private calls = 0;
-  private callBytes = 0;
-  /** For large replies that are being made. */
-  private reservedBytes = 0;
-  private readonly reserving: { readonly bytes: number; readonly granted: Deferred<void> }[] = [];
-  private corked = false;
+  /** Of the large record that is arriving. */
+  private callRoom: Room | undefined;
+  private readonly reserving: { readonly bytes: number; readonly granted: Deferred<Room> }[] = [];
   private hasSentAll = false;
+  private isClosed = false;
 
   constructor(
     private readonly runtime: Runtime,
     private readonly socket: Socket,
     private readonly owner: Owner,
+    private readonly budgets: Budgets,
   ) {
     this.peer = {
       address: plainAddress(socket.remoteAddress),
@@ -46,8 +71,9 @@ export class Connection {
       called: plainAddress(socket.localAddress),
       isGone: () => socket.destroyed,
     };
-    socket.on('error', () => socket.destroy());
-    socket.on('drain', () => this.pump()).on('close', () => this.pump());
+    const onWritten = (count: number): void => owner.track(-count);
+    this.outbox = new Outbox(runtime.clock, socket, onWritten, (exchanges) => this.sent(exchanges));
+    socket.on('error', () => socket.destroy()).on('close', () => this.closed());
     socket.on('end', () => {
       this.hasSentAll = true;
       this.pump();
@@ -69,25 +95,29 @@ export class Connection {
     this.socket.destroy();
   }
 
-  private get hasReplyRoom(): boolean {
-    return this.reservedBytes + this.socket.writableLength < MOST_REPLY_BYTES;
+  stalledSinceMs(arrivedMs: number): number | undefined {
+    this.owner.beat();
+    return this.backlog.stalledSinceMs(arrivedMs);
   }
 
-  private pump(): void {
-    const { socket, backlog } = this;
+  reserve(bytes: number): Promise<Room> {
+    const granted = deferred<Room>();
+    this.reserving.push({ bytes, granted });
+    this.grantReservations();
+    return granted.promise;
+  }
+
+  private readonly pump = (): void => {
+    const { socket, backlog, records } = this;
     const programs = socket.destroyed ? undefined : this.programs;
     const nowMs = this.owner.beat();
     this.grantReservations();
     try {
-      while (
-        programs &&
-        this.calls < MOST_CALLS &&
-        this.callBytes < MOST_CALL_BYTES &&
-        socket.writableLength < MOST_REPLY_BYTES
-      ) {
+      while (programs && this.budgets.calls.hasRoom(this.pump)) {
+        const record = records.next();
+        if (!record && !records.isHungry) break;
         backlog.reading(nowMs);
-        const record = this.records.next();
-        if (record) void this.handle(programs, record, nowMs);
+        if (record) void this.handle(programs, record, new TcpExchange(this, this.peer, nowMs));
         else return void (this.hasSentAll && this.calls === 0 ? socket.end() : socket.resume());
       }
       backlog.paused(nowMs);
@@ -95,64 +125,60 @@ export class Connection {
     } catch (error) {
       this.fail(error);
     }
+  };
+
+  private roomFor(bytes: number): Buffer | undefined {
+    const { callBytes } = this.budgets;
+    if (bytes <= MOST_SMALL_BYTES) return Buffer.allocUnsafe(bytes);
+    if (!callBytes.hasRoom(this.pump)) return undefined;
+    return (this.callRoom = new Room(this.owner.pool, callBytes, bytes)).alignedAtEnd();
   }
 
   private grantReservations(): void {
-    // A node that is stopping does not wait for a client that is not reading.
-    while (this.reserving.length > 0 && (this.hasReplyRoom || !this.programs || this.socket.destroyed)) {
-      const { bytes, granted } = this.reserving.shift()!;
-      if (this.hasReplyRoom && !this.socket.destroyed) granted.resolve();
+    const { reserving, socket } = this;
+    const { replyBytes } = this.budgets;
+    while (reserving.length > 0) {
+      const hasRoom = !socket.destroyed && replyBytes.hasRoom(this.pump);
+      // A node that is stopping does not wait for a client that is not reading.
+      if (!hasRoom && this.programs && !socket.destroyed) return;
+      const { bytes, granted } = reserving.shift()!;
+      if (hasRoom) granted.resolve(new Room(this.owner.pool, replyBytes, bytes));
       else granted.reject(new Ended('its reply had no room'));
-      this.reservedBytes += bytes;
     }
   }
 
-  private async handle(programs: readonly Program[], record: Buffer, arrivedMs: number): Promise<void> {
-    const untrack = this.owner.track();
-    let reserved = 0;
-    const exchange: Exchange = {
-      peer: this.peer,
-      stalledSinceMs: () => {
-        this.owner.beat();
-        return this.backlog.stalledSinceMs(arrivedMs);
-      },
-      reserve: (bytes) => this.reserve((reserved = bytes)),
-    };
+  private async handle(programs: readonly Program[], record: Buffer, exchange: TcpExchange): Promise<void> {
+    const { callRoom } = this;
+    this.callRoom = undefined;
     this.calls++;
-    this.callBytes += record.length;
+    this.budgets.calls.take(1);
+    this.owner.track(1);
     try {
-      this.send((await answer(this.runtime, programs, exchange, record)).parts());
+      this.outbox.add(exchange, (await answer(this.runtime, programs, exchange, record)).parts());
     } catch (error) {
       this.fail(error);
+      this.outbox.add(exchange, []);
     }
-    this.calls--;
-    this.callBytes -= record.length;
-    this.reservedBytes -= reserved;
-    untrack();
-    this.pump();
+    callRoom?.free();
   }
 
-  private reserve(bytes: number): Promise<void> {
-    const granted = deferred<void>();
-    this.reserving.push({ bytes, granted });
+  /** Only now do more calls come in, so a flood has one helping in each turn of the event loop. */
+  private sent(exchanges: readonly TcpExchange[]): void {
+    this.calls -= exchanges.length;
+    for (const { replyRoom } of exchanges) replyRoom?.free();
+    this.budgets.calls.giveBack(exchanges.length);
+    if (this.isClosed && this.calls === 0) this.finished.resolve();
+    else if (this.hasSentAll) this.pump();
+  }
+
+  private closed(): void {
+    const { calls, callBytes, replyBytes } = this.budgets;
     this.grantReservations();
-    return granted.promise;
-  }
-
-  /** The replies of one turn of the event loop leave in one write. */
-  private send(parts: readonly Buffer[]): void {
-    const { socket } = this;
-    if (socket.destroyed) return;
-    if (!this.corked) {
-      this.corked = true;
-      socket.cork();
-      process.nextTick(() => {
-        this.corked = false;
-        socket.uncork();
-      });
-    }
-    markRecord(parts);
-    for (const part of parts) if (part.length > 0) socket.write(part);
+    for (const budget of [calls, callBytes, replyBytes]) budget.forget(this.pump);
+    this.callRoom?.free();
+    this.callRoom = undefined;
+    this.isClosed = true;
+    if (this.calls === 0) this.finished.resolve();
   }
 
   /** A call with no known outcome gets no answer: the client connects again and resends it under the same XID. */

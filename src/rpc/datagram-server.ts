@@ -124,12 +124,13 @@ export class DatagramServer {
 
   private async handle(programs: readonly Program[], local: Address, record: Buffer, from: RemoteInfo): Promise<void> {
     const { address, port } = from;
-    const untrack = this.owner.track();
+    this.owner.track(1);
     const arrivedMs = this.owner.beat();
     const exchange: Exchange = {
       peer: { address, port, transport: 'udp', called: local.host, isGone: () => false },
+      arrivedMs,
       stalledSinceMs: () => this.owner.frozenSinceMs(arrivedMs),
-      reserve: () => Promise.resolve(),
+      reserve: () => Promise.resolve(undefined),
     };
     this.calls++;
     try {
@@ -140,7 +141,7 @@ export class DatagramServer {
       if (!(error instanceof FramingError || error instanceof Ended)) crash(error);
     }
     this.calls--;
-    untrack();
+    this.owner.track(-1);
   }
 
   private send(from: string, message: XdrWriter, to: Address): void {

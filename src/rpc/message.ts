@@ -51,19 +51,23 @@ export const isPrivileged = ({ port }: Pick<Peer, 'port'>): boolean => port < FI
 /** What a call has from its connection. */
 export interface Exchange {
   readonly peer: Peer;
-  /** When a stall began that the call has sat through, if any did, on the monotonic clock. */
-  readonly stalledSinceMs: () => number | undefined;
-  /** Waits until the connection has room for a large reply. At most once for a call. */
-  readonly reserve: (bytes: number) => Promise<void>;
+  /** On the monotonic clock. */
+  readonly arrivedMs: number;
+  /** When a stall began that the call has sat through, if any did. */
+  stalledSinceMs(): number | undefined;
+  /**
+   * Waits until the connection has room for a reply of `bytes`, at most once for a call. For a large one it gives
+   * memory of that size, which is the call's until the reply has left.
+   */
+  reserve(bytes: number): Promise<Buffer | undefined>;
 }
 
 export interface Call {
   readonly exchange: Exchange;
-  /** On the monotonic clock. */
-  readonly arrivedMs: number;
   readonly xid: number;
   /** Undefined for AUTH_NULL. */
   readonly credential: UnixCredential | undefined;
+  /** Their memory goes to another call once the handler has finished. */
   readonly args: XdrReader;
 }
 
@@ -100,68 +104,56 @@ export async function answer(
   exchange: Exchange,
   record: Buffer,
 ): Promise<XdrWriter> {
-  const arrivedMs = clock.monotonicMs();
   const args = new XdrReader(record);
   if (record.length < 6 * 4) throw new FramingError('a record too short to be a call');
   const xid = args.uint32();
   if (args.uint32() !== CALL) throw new FramingError('a record that is not a call');
   const [rpcVersion, number, version, index] = [args.uint32(), args.uint32(), args.uint32(), args.uint32()];
-  const versions = programs.filter((program) => program.number === number);
-  const program = versions.find((candidate) => candidate.version === version);
+  const program = programs.find((candidate) => candidate.number === number && candidate.version === version);
   const procedure = program?.procedures[index];
-  const reply =
-    rpcVersion === RPC_VERSION
-      ? await carryOut(procedure, { exchange, arrivedMs, xid, args }, () => unavailable(xid, versions, program))
-      : denied(xid, Denial.wrongRpcVersion).uint32(RPC_VERSION).uint32(RPC_VERSION);
-  meter.answered(versions[0]?.name ?? UNKNOWN, procedure?.name ?? UNKNOWN, clock.monotonicMs() - arrivedMs);
+  const credential = readCredential(args);
+  let reply: XdrWriter;
+  if (rpcVersion !== RPC_VERSION) reply = denied(xid, Denial.wrongRpcVersion).uint32(RPC_VERSION).uint32(RPC_VERSION);
+  else if (credential === 'bad') reply = denied(xid, Denial.authentication).uint32(BAD_CREDENTIAL);
+  else if (!procedure) reply = program ? accepted(xid, Accept.noProcedure) : noSuchProgram(xid, programs, number);
+  else {
+    try {
+      await procedure.handle({ exchange, xid, credential, args }, (reply = accepted(xid, Accept.success)));
+    } catch (error) {
+      if (!(error instanceof XdrError || error instanceof Unavailable)) throw error;
+      reply = accepted(xid, error instanceof XdrError ? Accept.garbageArguments : Accept.noProcedure);
+    }
+  }
+  const { name = UNKNOWN } = program ?? programs.find((other) => other.number === number) ?? {};
+  meter.answered(name, procedure?.name ?? UNKNOWN, clock.monotonicMs() - exchange.arrivedMs);
   return reply;
 }
 
-async function carryOut(
-  procedure: Procedure | undefined,
-  { exchange, arrivedMs, xid, args }: Omit<Call, 'credential'>,
-  ifMissing: () => XdrWriter,
-): Promise<XdrWriter> {
-  let credential: UnixCredential | undefined;
-  try {
-    credential = readAuthentication(args);
-  } catch {
-    return denied(xid, Denial.authentication).uint32(BAD_CREDENTIAL);
-  }
-  if (!procedure) return ifMissing();
-  try {
-    const reply = accepted(xid, Accept.success);
-    await procedure.handle({ exchange, arrivedMs, xid, credential, args }, reply);
-    return reply;
-  } catch (error) {
-    if (error instanceof XdrError) return accepted(xid, Accept.garbageArguments);
-    if (error instanceof Unavailable) return accepted(xid, Accept.noProcedure);
-    throw error;
-  }
-}
-
-function unavailable(xid: number, versions: readonly Program[], program: Program | undefined): XdrWriter {
-  if (program) return accepted(xid, Accept.noProcedure);
+function noSuchProgram(xid: number, programs: readonly Program[], number: number): XdrWriter {
+  const versions = programs.filter((program) => program.number === number).map(({ version }) => version);
   if (versions.length === 0) return accepted(xid, Accept.noProgram);
-  const numbers = versions.map(({ version }) => version);
   return accepted(xid, Accept.wrongVersion)
-    .uint32(Math.min(...numbers))
-    .uint32(Math.max(...numbers));
+    .uint32(Math.min(...versions))
+    .uint32(Math.max(...versions));
 }
 
-function readAuthentication(message: XdrReader): UnixCredential | undefined {
-  const flavor = message.choice(AUTH_UNIX + 1);
-  const body = new XdrReader(message.opaque(MOST_AUTH_BYTES));
-  // Neither flavor has anything in its verifier.
-  message.uint32();
-  message.opaque(MOST_AUTH_BYTES);
-  if (flavor === AUTH_NULL) return undefined;
-  // A stamp and a machine name, which prove nothing.
-  body.uint32();
-  body.opaque(MOST_MACHINE_NAME_BYTES);
-  const credential = { uid: body.uint32(), gid: body.uint32(), groups: [] as number[] };
-  for (let left = body.choice(MOST_GROUPS + 1); left > 0; left--) credential.groups.push(body.uint32());
-  return credential;
+function readCredential(message: XdrReader): UnixCredential | undefined | 'bad' {
+  try {
+    const flavor = message.choice(AUTH_UNIX + 1);
+    const body = message.nested(MOST_AUTH_BYTES);
+    // Neither flavor has anything in its verifier.
+    message.uint32();
+    message.skipOpaque(MOST_AUTH_BYTES);
+    if (flavor === AUTH_NULL) return undefined;
+    // A stamp and a machine name, which prove nothing.
+    body.uint32();
+    body.skipOpaque(MOST_MACHINE_NAME_BYTES);
+    const credential = { uid: body.uint32(), gid: body.uint32(), groups: [] as number[] };
+    for (let left = body.choice(MOST_GROUPS + 1); left > 0; left--) credential.groups.push(body.uint32());
+    return credential;
+  } catch {
+    return 'bad';
+  }
 }
 
 const replyTo = (xid: number): XdrWriter => new XdrWriter().uint32(0).uint32(xid).uint32(REPLY);
@@ -196,7 +188,7 @@ export function resultOf(record: Buffer): XdrReader {
   if (reply.uint32() !== REPLY || reply.uint32() !== ACCEPTED) throw new XdrError('the call was denied');
   // Its verifier.
   reply.uint32();
-  reply.opaque(MOST_AUTH_BYTES);
+  reply.skipOpaque(MOST_AUTH_BYTES);
   const status = reply.uint32();
   if (status !== Accept.success) throw new XdrError(`the call failed with RPC status ${status}`);
   return reply;

@@ -2,6 +2,7 @@ const MARK_BYTES = 4;
 const LAST_FRAGMENT = 0x8000_0000;
 /** Bounds the work that a record of tiny or empty fragments can cause. */
 const MOST_FRAGMENTS = 4096;
+const NOTHING = Buffer.alloc(0);
 
 /** The stream cannot be framed any further. */
 export class FramingError extends Error {}
@@ -14,73 +15,81 @@ export function markRecord(parts: readonly Buffer[]): void {
 
 /** Cuts a TCP stream into RPC records (RFC 5531, section 11). It copies only a record that came in pieces. */
 export class RecordReader {
-  /** Received, and not yet looked at. */
-  private readonly input: Buffer[] = [];
-  private readonly mark = Buffer.alloc(MARK_BYTES);
+  /** Received, and not yet looked at: `chunk` from `at`, then `later`. */
+  private chunk: Buffer = NOTHING;
+  private at = 0;
+  private readonly later: Buffer[] = [];
+  private mark = 0;
   private markBytes = 0;
   private fragmentLeft = 0;
-  private isLast = false;
   private fragments = 0;
   private record: Buffer | undefined;
   private recordBytes = 0;
 
-  constructor(private readonly mostRecordBytes: number) {}
+  constructor(
+    private readonly mostRecordBytes: number,
+    /** Where to put a record together. With no answer, it is asked again at the next call. */
+    private readonly roomFor = (bytes: number): Buffer | undefined => Buffer.allocUnsafe(bytes),
+  ) {}
+
+  /** Whether `next` has looked at all that was pushed. */
+  get isHungry(): boolean {
+    return !this.hasInput();
+  }
 
   push(chunk: Buffer): void {
-    this.input.push(chunk);
+    this.later.push(chunk);
   }
 
   /** The next whole record, if it has arrived. */
   next(): Buffer | undefined {
-    for (;;) {
-      if (this.markBytes < MARK_BYTES && !this.readMark()) return undefined;
-      if (this.isLast && !this.record && (this.input[0]?.length ?? -1) >= this.fragmentLeft)
-        return this.finish(this.take(this.fragmentLeft));
-      while (this.fragmentLeft > 0) {
-        if (this.input.length === 0) return undefined;
-        this.append(this.take(this.fragmentLeft));
-      }
-      if (this.isLast) return this.finish(this.assembled());
-      this.markBytes = 0;
+    for (; this.markBytes === MARK_BYTES || this.readMark(); this.mark = this.markBytes = 0) {
+      const isLast = this.mark >= LAST_FRAGMENT;
+      if (this.fragmentLeft > 0 && !this.hasInput()) return undefined;
+      if (isLast && !this.record && this.fragmentLeft <= this.chunk.length - this.at)
+        return this.finish(this.chunk.subarray(this.at, (this.at += this.fragmentLeft)));
+      if (!this.readFragment(isLast)) return undefined;
+      if (isLast) return this.finish(this.record!.subarray(0, this.recordBytes));
     }
+    return undefined;
   }
 
   private readMark(): boolean {
-    while (this.markBytes < MARK_BYTES) {
-      if (this.input.length === 0) return false;
-      this.markBytes += this.take(MARK_BYTES - this.markBytes).copy(this.mark, this.markBytes);
+    for (; this.markBytes < MARK_BYTES; this.markBytes++) {
+      if (!this.hasInput()) return false;
+      this.mark = this.mark * 256 + this.chunk[this.at++]!;
     }
-    const mark = this.mark.readUInt32BE();
-    this.isLast = mark >= LAST_FRAGMENT;
-    this.fragmentLeft = mark % LAST_FRAGMENT;
+    this.fragmentLeft = this.mark & ~LAST_FRAGMENT;
     if (this.recordBytes + this.fragmentLeft > this.mostRecordBytes)
       throw new FramingError(`a record of more than ${this.mostRecordBytes} bytes`);
     if (++this.fragments > MOST_FRAGMENTS) throw new FramingError(`a record of more than ${MOST_FRAGMENTS} fragments`);
     return true;
   }
 
-  private append(piece: Buffer): void {
-    this.record ??= Buffer.allocUnsafe(this.isLast ? this.fragmentLeft : this.mostRecordBytes);
-    this.recordBytes += piece.copy(this.record, this.recordBytes);
-    this.fragmentLeft -= piece.length;
-  }
-
-  /** A short record must not keep the room that was made for the longest. */
-  private assembled(): Buffer {
-    const { record = Buffer.alloc(0), recordBytes } = this;
-    return record.length === recordBytes ? record : Buffer.from(record.subarray(0, recordBytes));
+  private readFragment(isLast: boolean): boolean {
+    while (this.fragmentLeft > 0 && this.hasInput()) {
+      this.record ??= this.roomFor(isLast ? this.fragmentLeft : this.mostRecordBytes);
+      if (!this.record) return false;
+      const copied = this.chunk.copy(this.record, this.recordBytes, this.at, this.at + this.fragmentLeft);
+      this.at += copied;
+      this.recordBytes += copied;
+      this.fragmentLeft -= copied;
+    }
+    return this.fragmentLeft === 0;
   }
 
   private finish(record: Buffer): Buffer {
     this.record = undefined;
-    this.markBytes = this.fragmentLeft = this.fragments = this.recordBytes = 0;
+    this.mark = this.markBytes = this.fragmentLeft = this.fragments = this.recordBytes = 0;
     return record;
   }
 
-  private take(most: number): Buffer {
-    const chunk = this.input[0]!;
-    if (chunk.length <= most) return this.input.shift()!;
-    this.input[0] = chunk.subarray(most);
-    return chunk.subarray(0, most);
+  private hasInput(): boolean {
+    while (this.at === this.chunk.length) {
+      this.chunk = this.later.shift() ?? NOTHING;
+      this.at = 0;
+      if (this.chunk === NOTHING) return false;
+    }
+    return true;
   }
 }

@@ -1,11 +1,16 @@
 import { createServer, type AddressInfo, type Server, type Socket } from 'node:net';
-import { listen, SOCKET_OPTIONS, type Address } from '../runtime/network.js';
+import { BufferPool } from '../runtime/buffer-pool.js';
+import { listen, plainAddress, SOCKET_OPTIONS, type Address } from '../runtime/network.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { deferred, repeat, type Deferred } from '../runtime/waiting.js';
+import { clientBudgets, connectionBudgets, nodeBudgets, type Budgets } from './budget.js';
 import { Connection, type Owner } from './connection.js';
 import type { Program } from './message.js';
 
 const MOST_CONNECTIONS = 4096;
+const MOST_CONNECTIONS_PER_CLIENT = 1024;
+/** Each has room for the longest record. Memory is taken only as they are first used. */
+const POOLED = { bytes: 1088 << 10, count: 48 };
 const BEAT_MS = 100;
 /** A process that misses its beats for this long was busy, or frozen. */
 const BUSY_MS = 150;
@@ -17,6 +22,10 @@ const ACCEPT_QUEUE_MS = 1000;
 export class RpcServer implements Owner {
   private server: Server | undefined;
   private readonly connections = new Set<Connection>();
+  private readonly budgets = nodeBudgets();
+  /** By address. */
+  private readonly clients = new Map<string, { readonly budgets: Budgets; connections: number }>();
+  private pooled: BufferPool | undefined;
   private programs: readonly Program[] | undefined;
   private calls = 0;
   private idle: Deferred<void> | undefined;
@@ -31,6 +40,10 @@ export class RpcServer implements Owner {
     inBackground(repeat(runtime, BEAT_MS, () => void this.beat()));
   }
 
+  get pool(): BufferPool {
+    return (this.pooled ??= new BufferPool(POOLED.bytes, POOLED.count));
+  }
+
   /** Resolves to the address bound, with no host name or port 0 left in it. */
   async listen(address: Address): Promise<Address> {
     this.server = createServer({ ...SOCKET_OPTIONS, allowHalfOpen: true }, (socket) => this.accept(socket));
@@ -41,11 +54,19 @@ export class RpcServer implements Owner {
 
   accept(socket: Socket): void {
     const nowMs = this.beat();
-    const connection = new Connection(this.runtime, socket, this);
+    const address = plainAddress(socket.remoteAddress);
+    const client = this.clients.get(address) ?? { budgets: clientBudgets(this.budgets), connections: 0 };
+    if (client.connections >= MOST_CONNECTIONS_PER_CLIENT) return void socket.destroy();
+    this.clients.set(address, client);
+    client.connections++;
+    const connection = new Connection(this.runtime, socket, this, connectionBudgets(client.budgets));
     const sinceMs = this.frozenSinceMs(nowMs);
     if (sinceMs !== undefined) connection.backlog.stalled(sinceMs, nowMs);
     this.connections.add(connection);
-    socket.on('close', () => this.connections.delete(connection));
+    void connection.finished.promise.then(() => {
+      this.connections.delete(connection);
+      if (--client.connections === 0) this.clients.delete(address);
+    });
     connection.serve(this.programs);
   }
 
@@ -91,12 +112,9 @@ export class RpcServer implements Owner {
     this.server?.close();
   }
 
-  track(): () => void {
-    this.calls++;
-    return () => {
-      if (--this.calls > 0) return;
-      this.idle?.resolve();
-      this.idle = undefined;
-    };
+  track(calls: number): void {
+    if ((this.calls += calls) > 0) return;
+    this.idle?.resolve();
+    this.idle = undefined;
   }
 }

@@ -1,15 +1,15 @@
 import assert from 'node:assert';
-import { BLOCK_BYTES } from './blocks.js';
 
 const WASM_PAGE_BYTES = 65_536;
+export const ALIGNMENT_BYTES = 4096;
 
 declare const WebAssembly: { Memory: new (pages: { initial: number; maximum: number }) => { buffer: ArrayBuffer } };
 
 const alignedMemories = new WeakSet<ArrayBufferLike>();
 
-/** Whether `data` is whole blocks of some pool's buffer, and so can go to a device as it is. */
+/** Whether `data` is whole pages of some pool's buffer, and so can go to or from a device as it is. */
 export const isAligned = (data: Buffer): boolean =>
-  alignedMemories.has(data.buffer) && data.byteOffset % BLOCK_BYTES === 0 && data.length % BLOCK_BYTES === 0;
+  data.length % ALIGNMENT_BYTES === 0 && data.byteOffset % ALIGNMENT_BYTES === 0 && alignedMemories.has(data.buffer);
 
 /** Equal buffers that `O_DIRECT` accepts. A plain `Buffer` is not page-aligned; WebAssembly's memory is. */
 export class BufferPool {

@@ -1,13 +1,23 @@
 import { messageOf } from '../runtime/refusal.js';
 import { Rounds } from '../runtime/rounds.js';
 import type { Runtime } from '../runtime/runtime.js';
-import { backOff } from '../runtime/waiting.js';
-import { BLOCK_BYTES } from './blocks.js';
+import { backOff, deferred, type Deferred } from '../runtime/waiting.js';
+import { BLOCK_BYTES, blockCeil } from './blocks.js';
 import type { Device } from './device.js';
 
 /** How long a read must keep failing, while the label can be read, for its blocks to count as bad. */
 const BAD_BLOCK_MS = 30_000;
 const ATTEMPTS_PER_WARNING = 40;
+const MOST_JOINED_BYTES = 32 << 10;
+const MOST_JOINT_BYTES = 256 << 10;
+const ZEROS = Buffer.alloc(BLOCK_BYTES);
+
+/** Writes that wait to go as one. */
+interface Joint {
+  readonly parts: Buffer[];
+  bytes: number;
+  readonly written: Deferred<void>;
+}
 
 /** A transfer that waiting will not mend: a sparse file or thin volume has no room, or a block is bad. */
 export class DiskError extends Error {
@@ -23,6 +33,8 @@ export class DiskError extends Error {
 export class Disk {
   private readonly flushes = new Rounds(() => this.flushOnce());
   private readonly writes = new Set<Promise<void>>();
+  /** By where they end on the device. */
+  private readonly joints = new Map<number, Joint>();
   private failedFlushes = 0;
 
   constructor(
@@ -38,15 +50,21 @@ export class Disk {
     return this.persist(() => this.device.read(offsetBytes, target), BAD_BLOCK_MS);
   }
 
-  async write(offsetBytes: number, data: Buffer): Promise<void> {
-    // A device may refuse writes for a while and still be read, as in a path failover.
-    const write = this.persist(() => this.device.write(offsetBytes, data), Infinity);
-    this.writes.add(write);
-    try {
-      await write;
-    } finally {
-      this.writes.delete(write);
+  /** Small writes of one turn of the event loop that follow each other on the device go as one. */
+  write(offsetBytes: number, data: Buffer): Promise<void> {
+    if (data.length > MOST_JOINED_BYTES) return this.writeNow(offsetBytes, data);
+    let joint = this.joints.get(offsetBytes);
+    this.joints.delete(offsetBytes);
+    if (!joint || joint.bytes >= MOST_JOINT_BYTES) {
+      const fresh: Joint = (joint = { parts: [], bytes: 0, written: deferred() });
+      this.runtime.clock.soon(() => this.writeJoint(offsetBytes, fresh));
     }
+    const paddingBytes = blockCeil(data.length) - data.length;
+    joint.parts.push(data);
+    if (paddingBytes > 0) joint.parts.push(ZEROS.subarray(0, paddingBytes));
+    joint.bytes += data.length + paddingBytes;
+    this.joints.set(offsetBytes + data.length + paddingBytes, joint);
+    return joint.written.promise;
   }
 
   /** Afterwards every write that had completed is durable, or `onLoss` has been called. */
@@ -57,6 +75,23 @@ export class Disk {
   /** Once the runtime has ended, waits until none of its writes can still reach the device. */
   async drain(): Promise<void> {
     await Promise.allSettled(this.writes);
+  }
+
+  private writeJoint(offsetBytes: number, joint: Joint): void {
+    const { parts, bytes, written } = joint;
+    if (this.joints.get(offsetBytes + bytes) === joint) this.joints.delete(offsetBytes + bytes);
+    written.resolve(this.writeNow(offsetBytes, parts.length === 1 ? parts[0]! : Buffer.concat(parts, bytes)));
+  }
+
+  private async writeNow(offsetBytes: number, data: Buffer): Promise<void> {
+    // A device may refuse writes for a while and still be read, as in a path failover.
+    const write = this.persist(() => this.device.write(offsetBytes, data), Infinity);
+    this.writes.add(write);
+    try {
+      await write;
+    } finally {
+      this.writes.delete(write);
+    }
   }
 
   private async flushOnce(): Promise<void> {

@@ -1,10 +1,10 @@
 import assert from 'node:assert';
-import { constants, type BigIntStats } from 'node:fs';
+import { constants, read, write, type BigIntStats } from 'node:fs';
 import { open, readFile, stat, type FileHandle } from 'node:fs/promises';
 import { dirname } from 'node:path';
+import { BufferPool, isAligned } from '../runtime/buffer-pool.js';
 import { messageOf, Refusal } from '../runtime/refusal.js';
 import { BLOCK_BYTES, blockCeil, blockFloor } from './blocks.js';
-import { BufferPool, isAligned } from './buffer-pool.js';
 import type { Device } from './device.js';
 
 const KIB = 1024;
@@ -13,6 +13,15 @@ const OPEN_FAILURES: Record<string, string> = {
   EINVAL: 'its filesystem lacks O_DIRECT',
   EBUSY: 'it is mounted or in use',
 };
+
+type Transfer = (
+  fd: number,
+  buffer: Buffer,
+  start: number,
+  length: number,
+  position: number,
+  done: (error: Error | null, moved: number) => void,
+) => void;
 
 /** A local block device or file, past the page cache: a peer's write would not reach that. */
 export class FileDevice implements Device {
@@ -42,12 +51,9 @@ export class FileDevice implements Device {
   read(offsetBytes: number, target: Buffer): Promise<void> {
     const start = blockFloor(offsetBytes);
     const length = blockCeil(offsetBytes + target.length) - start;
+    if (start === offsetBytes && isAligned(target)) return this.transfer(read, start, target, length);
     return this.poolFor(length).lend(async (buffer) => {
-      for (let done = 0; done < length;) {
-        const { bytesRead } = await this.file.read(buffer, done, length - done, start + done);
-        if (bytesRead === 0) throw endedAt(start + done);
-        done += bytesRead;
-      }
+      await this.transfer(read, start, buffer, length);
       buffer.copy(target, 0, offsetBytes - start);
     });
   }
@@ -55,9 +61,9 @@ export class FileDevice implements Device {
   write(offsetBytes: number, data: Buffer): Promise<void> {
     const length = blockCeil(data.length);
     assert(offsetBytes % BLOCK_BYTES === 0 && offsetBytes + length <= this.sizeBytes);
-    if (isAligned(data)) return this.writeAll(offsetBytes, data, length);
+    if (isAligned(data)) return this.transfer(write, offsetBytes, data, length);
     return this.poolFor(length).lend((buffer) =>
-      this.writeAll(offsetBytes, buffer.fill(0, data.copy(buffer), length), length),
+      this.transfer(write, offsetBytes, buffer.fill(0, data.copy(buffer), length), length),
     );
   }
 
@@ -73,10 +79,17 @@ export class FileDevice implements Device {
     return this.file.close();
   }
 
-  private async writeAll(offsetBytes: number, aligned: Buffer, length: number): Promise<void> {
-    for (let done = 0; done < length;) {
-      done += (await this.file.write(aligned, done, length - done, offsetBytes + done)).bytesWritten;
-    }
+  /** By callback, which costs a good deal less than a call of the file handle. */
+  private transfer(call: Transfer, offsetBytes: number, aligned: Buffer, length: number): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const from = (done: number): void => {
+        if (done === length) return resolve();
+        call(this.file.fd, aligned, done, length - done, offsetBytes + done, (error, moved) =>
+          error || moved === 0 ? reject(error ?? endedAt(offsetBytes + done)) : from(done + moved),
+        );
+      };
+      from(0);
+    });
   }
 
   private poolFor(length: number): BufferPool {

@@ -7,7 +7,6 @@ const PATIENCE_MS = 2000;
 /** The node's end of one TCP connection, and the client's calls that wait on it. */
 class Socket extends EventEmitter {
   remotePort = 700;
-  writableLength = 0;
   destroyed = false;
   /** By XID. Each is called with the reply, or with nothing if the client has lost the connection. */
   waiting = new Map();
@@ -52,7 +51,8 @@ class Socket extends EventEmitter {
 
   cork() {}
 
-  write(part) {
+  write(part, sent) {
+    if (sent) queueMicrotask(sent);
     this.#written = Buffer.concat([this.#written, part]);
   }
 

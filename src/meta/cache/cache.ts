@@ -14,6 +14,7 @@ import { Rounds } from '../../runtime/rounds.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { backOff } from '../../runtime/waiting.js';
 import { grown, type Format } from '../format.js';
+import { noneIfRefused } from '../fs-error.js';
 import { decodeInode } from '../inode.js';
 import * as keys from '../keys.js';
 import type { Ino } from '../keys.js';
@@ -63,6 +64,8 @@ const TABLE_FAMILIES = [
 export class Cache {
   private readonly feed: Feed;
   private readonly sources: Sources;
+  /** For the first try of every read. */
+  private readonly view: View;
   private readonly tables = new Map<Key, Table>(TABLE_FAMILIES.map((family) => [family, new Table()]));
   private readonly barriers = new Rounds(() => this.reachHead());
   private readonly startOverListeners: (() => void)[] = [];
@@ -85,6 +88,9 @@ export class Cache {
       format,
       indexedNames: limits.indexedNames,
     };
+    this.view = new View(this.sources, () => {
+      throw new Miss(Promise.resolve());
+    });
     this.feed = new Feed(runtime, etcd, {
       range: EVERY_KEY,
       withPrevious: false,
@@ -132,7 +138,38 @@ export class Cache {
    * Runs `reader` on the records of one revision. If it needs one that is not here, it is cut short and run again
    * after the load, so it must do all its reading before it changes anything.
    */
-  async read<T>(reader: (view: View) => T): Promise<T> {
+  read<T>(reader: (view: View) => T): Promise<T> {
+    try {
+      const result = reader(this.view);
+      this.runtime.meter.count('cacheHit');
+      return Promise.resolve(result);
+    } catch (error) {
+      return error instanceof Miss ? this.readLoading(reader) : Promise.reject(error as Error);
+    }
+  }
+
+  /** What `read` would give, if that needs no load and is no refusal. */
+  ifAtHand<T>(reader: (view: View) => T): T | undefined {
+    try {
+      const result = reader(this.view);
+      this.runtime.meter.count('cacheHit');
+      return result;
+    } catch (error) {
+      return error instanceof Miss ? undefined : noneIfRefused(error);
+    }
+  }
+
+  /** Whether the cache knows, with no load, that an inode has lost its last name and its last holder. */
+  knowsRemoved(ino: Ino): boolean {
+    if (!this.sources.keys.has(keys.inode(ino)) || this.sources.isHeld(ino)) return false;
+    try {
+      return (this.sources.keys.get(keys.inode(ino), decodeInode)?.value.nlink ?? 0) === 0;
+    } catch {
+      return false;
+    }
+  }
+
+  private async readLoading<T>(reader: (view: View) => T): Promise<T> {
     const pinned: Evictable[] = [];
     const probes = new Map<Key, boolean>();
     const view = new View(this.sources, (group, count) => {
@@ -141,10 +178,10 @@ export class Cache {
       throw new Miss(this.exceeds(group, count).then((answer) => void probes.set(group, answer)));
     });
     try {
-      for (let compactions = 0, missed = false; ; missed = true) {
+      for (let compactions = 0; ;) {
         try {
           const result = reader(view);
-          this.runtime.meter.count(missed ? 'cacheMiss' : 'cacheHit');
+          this.runtime.meter.count('cacheMiss');
           return result;
         } catch (miss) {
           if (!(miss instanceof Miss)) throw miss;
@@ -159,16 +196,6 @@ export class Cache {
     } finally {
       for (const entry of pinned) entry.pins--;
       if (pinned.length > 0) this.sweep();
-    }
-  }
-
-  /** Whether the cache knows, with no load, that an inode has lost its last name and its last holder. */
-  knowsRemoved(ino: Ino): boolean {
-    if (!this.sources.keys.has(keys.inode(ino)) || this.sources.isHeld(ino)) return false;
-    try {
-      return (this.sources.keys.get(keys.inode(ino), decodeInode)?.value.nlink ?? 0) === 0;
-    } catch {
-      return false;
     }
   }
 

@@ -25,7 +25,8 @@ export interface Sources {
   readonly indexedNames: number;
 }
 
-const copy = (value: Buffer): Buffer => value;
+/** A small Buffer would keep the whole slab that it was cut from. */
+const asText = (value: Buffer): string => value.toString('latin1');
 
 export function newDirectoryIndex({ format, indexedNames }: Sources, start?: bigint): DirectoryIndex {
   return new DirectoryIndex((name) => cookieOf(format.secret, name), indexedNames, start);
@@ -40,7 +41,8 @@ export class View {
   ) {}
 
   bytes(key: Key): Stored<Buffer> | undefined {
-    return this.sources.keys.get(key, copy);
+    const stored = this.sources.keys.get(key, asText);
+    return stored && { ...stored, value: Buffer.from(stored.value, 'latin1') };
   }
 
   counter(key: Key): Stored<number> {

@@ -1,0 +1,49 @@
+import { allFinished } from '../runtime/waiting.js';
+import type { Blocks } from './device.js';
+import { endOf, type Span } from './spans.js';
+
+const shiftOf = ({ offset, diskOffset }: Span): number => diskOffset - offset;
+
+/**
+ * Overwrites leave the rest of an extent in place, in pieces. If such pieces make up most of what lies between the
+ * first and the last of them, this is the one span that reads them all.
+ */
+function backdropOf(spans: readonly Span[]): Span | undefined {
+  if (spans.length < 2) return undefined;
+  const shift = shiftOf(spans.reduce((longest, span) => (span.length > longest.length ? span : longest)));
+  const pieces = spans.filter((span) => shiftOf(span) === shift);
+  const { offset, diskOffset } = pieces[0]!;
+  const length = endOf(pieces.at(-1)!) - offset;
+  const wantedBytes = pieces.reduce((sum, piece) => sum + piece.length, 0);
+  return pieces.length > 1 && 2 * wantedBytes >= length ? { offset, diskOffset, length } : undefined;
+}
+
+/** Fills `target` with a file's bytes from `start`: those of `spans`, which are in order, and zeros between them. */
+export async function readSpans(
+  disk: Pick<Blocks, 'read'>,
+  spans: readonly Span[],
+  start: number,
+  target: Buffer,
+): Promise<void> {
+  const placeOf = (span: Span): Buffer => target.subarray(span.offset - start, endOf(span) - start);
+  const backdrop = backdropOf(spans);
+  const reads = backdrop ? [disk.read(backdrop.diskOffset, placeOf(backdrop))] : [];
+  const patches = new Map<Span, Buffer>();
+  for (const span of spans) {
+    if (!backdrop || span.offset < backdrop.offset || span.offset >= endOf(backdrop)) {
+      reads.push(disk.read(span.diskOffset, placeOf(span)));
+    } else if (shiftOf(span) !== shiftOf(backdrop)) {
+      patches.set(span, Buffer.allocUnsafe(span.length));
+      reads.push(disk.read(span.diskOffset, patches.get(span)!));
+    }
+  }
+  await allFinished(reads);
+  // What the backdrop brought in between its pieces may be another file's. All of it is covered here.
+  for (const [span, data] of patches) target.set(data, span.offset - start);
+  let filled = 0;
+  for (const span of spans) {
+    if (start + filled < span.offset) target.fill(0, filled, span.offset - start);
+    filled = endOf(span) - start;
+  }
+  if (filled < target.length) target.fill(0, filled);
+}
