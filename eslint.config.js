@@ -25,7 +25,7 @@ const importDirection = PACKAGES.map((name, index) => {
   const above = PACKAGES.slice(0, index).join('|');
   const patterns = [
     ...(above ? [{ regex: `^(\\.\\./)+(${above})/`, message: 'Imports point down the layers, never up.' }] : []),
-    ...(name === 'etcd' ? [] : [{ regex: '^etcd3($|/)', message: 'Only src/etcd imports etcd3.' }]),
+    { regex: '^etcd3($|/)', message: 'etcd3 is installed only for tests.' },
   ];
   return { files: [`src/${name}/**`], rules: { 'no-restricted-imports': ['error', { patterns }] } };
 });

@@ -1,6 +1,4 @@
-import { GRPCDeadlineExceededError } from 'etcd3';
 import { messageOf } from '../runtime/refusal.js';
-import { deferred } from '../runtime/waiting.js';
 import { EtcdError, isFault } from './etcd.js';
 import type {
   Etcd,
@@ -14,8 +12,9 @@ import type {
   WatchEvent,
   WatchRequest,
 } from './etcd.js';
-import { Member, within, type EtcdAccess } from './member.js';
-import { KEEP_ALIVE, RANGE, TXN, WATCH, type WatchResponse } from './wire.js';
+import { DeadlineExceeded } from './grpc.js';
+import { Member, type EtcdAccess } from './member.js';
+import { COMPACT, GRANT, KEEP_ALIVE, RANGE, REVOKE, STATUS, TXN, WATCH, type WatchResponse } from './wire.js';
 
 /** Short, to leave a silent member quickly. It doubles while calls run out of time, so a slow etcd still works. */
 const LEAST_TIMEOUT_MS = 1000;
@@ -32,8 +31,7 @@ const FAULTS: readonly (readonly [RegExp, EtcdFault])[] = [
   [/too many operations|request is too large|duplicate key given|received message larger than max/, 'invalid'],
 ];
 
-/** gRPC ends a failure to connect with a heading that has nothing under it. */
-const causeOf = (error: unknown): string => messageOf(error).replace(/\.? Resolution note: *$/, '');
+const PROBE: Get = { op: 'get', key: '\0' };
 
 export interface MemberHealth {
   readonly endpoint: string;
@@ -68,55 +66,46 @@ export class EtcdClient implements Etcd {
 
   watch(request: WatchRequest, deliver: (events: readonly WatchEvent[]) => void, signal: AbortSignal): Promise<never> {
     return this.call(async (member, timeoutMs) => {
-      await member.renewLogin(timeoutMs);
-      const stream = await member.stream(WATCH);
-      const broken = deferred<never>();
-      const abandon = (): void => broken.reject(new EtcdError('unsure', 'the watch was abandoned'));
+      // A watch has no deadline, and etcd 3.4 refuses one with a stale token as if the user had no permission.
+      await member.unaryWithFreshLogin(RANGE, PROBE, timeoutMs);
+      const stream = new AbortController();
+      const abandon = (): void => stream.abort(new EtcdError('unsure', 'the watch was abandoned'));
+      const receive = ({ events, isCompacted, cancelled }: WatchResponse): void => {
+        if (isCompacted) stream.abort(new EtcdError('compacted', 'the watch is behind compaction'));
+        else if (cancelled !== undefined) stream.abort(new Error(`the watch was cancelled: ${cancelled}`));
+        else deliver(events);
+      };
       signal.addEventListener('abort', abandon);
       this.onLeavingMember.add(abandon);
       if (signal.aborted || member !== this.members[this.current]) abandon();
-      stream.on('error', broken.reject).on('end', () => broken.reject(new Error('the watch ended')));
-      stream.on('data', ({ events, isCompacted, cancelled }: WatchResponse) => {
-        if (isCompacted) broken.reject(new EtcdError('compacted', 'the watch is behind compaction'));
-        else if (cancelled !== undefined) broken.reject(new Error(`the watch was cancelled: ${cancelled}`));
-        else if (!signal.aborted) deliver(events);
-      });
-      stream.write(request);
-      return broken.promise.finally(() => {
+      try {
+        return await member.stream(WATCH, request, receive, stream.signal);
+      } finally {
         signal.removeEventListener('abort', abandon);
         this.onLeavingMember.delete(abandon);
-        stream.removeAllListeners('data').cancel();
-      });
+      }
     });
   }
 
-  async grantLease(ttlSeconds: number): Promise<LeaseId> {
-    const { ID } = await this.call(({ leases }, timeoutMs) =>
-      leases.leaseGrant({ TTL: ttlSeconds }, within(timeoutMs)),
-    );
-    return BigInt(ID) as LeaseId;
+  grantLease(ttlSeconds: number): Promise<LeaseId> {
+    return this.call((member, timeoutMs) => member.unaryWithFreshLogin(GRANT, ttlSeconds, timeoutMs));
   }
 
+  /** etcd's method is a stream, which it ends after the answer if the request is the last. */
   renewLease(lease: LeaseId, timeoutMs: number): Promise<boolean> {
-    return this.call(async (member) => {
-      const stream = await member.stream(KEEP_ALIVE, timeoutMs);
-      return new Promise((resolve, reject) => {
-        stream.on('error', reject).on('end', () => reject(new Error('the renewal got no answer')));
-        stream.on('data', ({ isAlive }: { isAlive: boolean }) => resolve(isAlive)).end(lease);
-      });
-    });
+    return this.call((member) => member.unaryWithFreshLogin(KEEP_ALIVE, lease, timeoutMs));
   }
 
   async revokeLease(lease: LeaseId): Promise<void> {
     try {
-      await this.call(({ leases }, timeoutMs) => leases.leaseRevoke({ ID: String(lease) }, within(timeoutMs)));
+      await this.call((member, timeoutMs) => member.unaryWithFreshLogin(REVOKE, lease, timeoutMs));
     } catch (error) {
       if (!isFault(error, 'no-lease')) throw error;
     }
   }
 
   async compact(revision: Revision): Promise<void> {
-    await this.call(({ kv }) => kv.compact({ revision }, within(MOST_TIMEOUT_MS)));
+    await this.call((member) => member.unaryWithFreshLogin(COMPACT, revision, MOST_TIMEOUT_MS));
   }
 
   async usedBytes(): Promise<number> {
@@ -125,22 +114,18 @@ export class EtcdClient implements Etcd {
 
   /** As the current member sees it. An alarm holds for the whole cluster. */
   async database(): Promise<{ usedBytes: number; hasAlarm: boolean }> {
-    const status = await this.call(({ maintenance }, timeoutMs) => maintenance.status(within(timeoutMs)));
-    return { usedBytes: Number(status.dbSizeInUse), hasAlarm: status.errors.some((error) => /\balarm:/.test(error)) };
+    const status = await this.call((member, timeoutMs) => member.unaryWithFreshLogin(STATUS, undefined, timeoutMs));
+    return { usedBytes: status.usedBytes, hasAlarm: status.problems.some((problem) => /\balarm:/.test(problem)) };
   }
 
   /** Asks every member, not just the current one. */
   health(): Promise<MemberHealth[]> {
-    const ask = async ({ endpoint, maintenance }: Member): Promise<MemberHealth> => {
+    const ask = async (member: Member): Promise<MemberHealth> => {
+      const { endpoint } = member;
       try {
-        const { errors, version, header, leader, dbSize, dbSizeInUse } = await maintenance.status(
-          within(HEALTH_TIMEOUT_MS),
-        );
-        const problems = errors.map((error) => error.trim());
-        const isLeader = leader === header.member_id;
-        return { endpoint, problems, version, isLeader, fileBytes: Number(dbSize), usedBytes: Number(dbSizeInUse) };
+        return { endpoint, ...(await member.unaryWithFreshLogin(STATUS, undefined, HEALTH_TIMEOUT_MS)) };
       } catch (error) {
-        return { endpoint, problems: [causeOf(error)] };
+        return { endpoint, problems: [messageOf(error)] };
       }
     };
     return Promise.all(this.members.map(ask));
@@ -158,10 +143,10 @@ export class EtcdClient implements Etcd {
       return await send(this.members[current]!, timeoutMs);
     } catch (error) {
       if (error instanceof EtcdError) throw error;
-      const message = causeOf(error);
+      const message = messageOf(error);
       const fault = FAULTS.find(([pattern]) => pattern.test(message))?.[1] ?? 'unsure';
       // A renewal has a deadline of its own, and missing that says little about a longer one.
-      if (error instanceof GRPCDeadlineExceededError && performance.now() - sentMs > timeoutMs / 2) {
+      if (error instanceof DeadlineExceeded && performance.now() - sentMs > timeoutMs / 2) {
         this.raised = {
           timeoutMs: Math.min(MOST_TIMEOUT_MS, timeoutMs * 2),
           untilMs: performance.now() + RAISED_FOR_MS,

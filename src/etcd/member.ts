@@ -1,102 +1,137 @@
-import { EtcdInvalidAuthTokenError, KVClient, LeaseClient, MaintenanceClient, type IOptions } from 'etcd3';
-import { ConnectionPool } from 'etcd3/lib/connection-pool.js';
 import type { Certificates } from '../runtime/network.js';
-import type { Method } from './wire.js';
+import { messageOf } from '../runtime/refusal.js';
+import { callHeaders, GrpcSession, type Headers, type Target } from './grpc.js';
+import { AUTHENTICATE, type Login, type Method } from './wire.js';
 
 const LOGIN_TIMEOUT_MS = 4000;
+/** The least time between two attempts to connect. Meanwhile calls fail at once, so another member gets its turn. */
+const RECONNECT_MS = 100;
+/** The token has expired, the member has restarted, or users and roles have changed since the login. */
+const STALE_TOKEN = /invalid auth token|revision (of auth store|in header) is old/;
 
 export interface EtcdAccess {
   readonly endpoints: readonly string[];
   readonly tls?: Certificates;
-  readonly login?: { readonly username: string; readonly password: string };
+  readonly login?: Login;
 }
 
-type Policy = NonNullable<NonNullable<IOptions['faultHandling']>['global']>;
-type Connection = Parameters<Parameters<ConnectionPool['withConnection']>[1]>[0];
-type Stream = NodeJS.EventEmitter & { write(request: unknown): void; end(request: unknown): void; cancel(): void };
+/** The headers of each method under one token, or none. */
+interface Pass {
+  readonly token?: string;
+  readonly headers: Map<string, Headers>;
+}
 
-/** etcd3's own policies resend, so a transaction that committed could come back as one that failed. */
-const SEND_ONCE = { execute: async (call: () => Promise<unknown>) => call() } as unknown as Policy;
+const passOf = (token?: string): Pass => ({ token, headers: new Map() });
 
-export const within = (timeoutMs: number): { deadline: number } => ({ deadline: Date.now() + timeoutMs });
-
-/** One member of an etcd cluster, reached through etcd3's connections, TLS and login. */
+/** One member of an etcd cluster. It connects and logs in whenever a call needs it to. */
 export class Member {
-  readonly kv: KVClient;
-  readonly leases: LeaseClient;
-  readonly maintenance: MaintenanceClient;
-  private readonly pool: ConnectionPool;
+  private readonly target: Target;
+  private readonly login: Login | undefined;
+  private readonly anonymous = passOf();
+  private loggedIn: Promise<Pass> | undefined;
+  /** The newest comes first and takes the calls. The others are finishing theirs. */
+  private sessions: GrpcSession[] = [];
+  private nextConnectMs = 0;
+  private isClosed = false;
 
   constructor(
     readonly endpoint: string,
     { tls, login }: EtcdAccess,
   ) {
-    this.pool = new ConnectionPool({
-      hosts: endpoint,
-      // With no root certificate, gRPC trusts the system's.
-      credentials: tls && { rootCertificate: tls.ca!, certChain: tls.cert, privateKey: tls.key },
-      auth: login && { ...login, callOptions: () => within(LOGIN_TIMEOUT_MS) },
-      faultHandling: { global: SEND_ONCE, host: () => SEND_ONCE },
-      grpcOptions: {
-        'grpc.max_receive_message_length': -1,
-        // etcd hangs up on a client that pings more often than every 5 s.
-        'grpc.keepalive_time_ms': 6000,
-        'grpc.keepalive_timeout_ms': 3000,
-        'grpc.initial_reconnect_backoff_ms': 100,
-        'grpc.max_reconnect_backoff_ms': 500,
-        'grpc.enable_retries': 0,
-        'grpc.enable_http_proxy': 0,
-        'grpc.enable_channelz': 0,
-      },
-    });
-    this.kv = new KVClient(this.pool);
-    this.leases = new LeaseClient(this.pool);
-    this.maintenance = new MaintenanceClient(this.pool);
+    this.target = targetOf(endpoint, tls);
+    this.login = login;
   }
 
-  async unary<Request, Response>(
-    { path, encode, decode }: Method<Request, Response>,
+  /** Sent once. If etcd refuses the token, this call fails and the next logs in. */
+  unary<Request, Response>(method: Method<Request, Response>, request: Request, timeoutMs: number): Promise<Response> {
+    return this.withPass((pass) => this.session().unary(this.headers(method, pass), method, request, timeoutMs));
+  }
+
+  /** Like `unary`, but a call that etcd turned away for its token, and so did not run, is made anew after a login. */
+  async unaryWithFreshLogin<Request, Response>(
+    method: Method<Request, Response>,
     request: Request,
     timeoutMs: number,
   ): Promise<Response> {
     try {
-      return await this.withLeader(
-        ({ client, metadata }) =>
-          new Promise<Response>((resolve, reject) => {
-            client.makeUnaryRequest(path, encode, decode, request, metadata, within(timeoutMs), (error, response) =>
-              error ? reject(error) : resolve(response!),
-            );
-          }),
-      );
+      return await this.unary(method, request, timeoutMs);
     } catch (error) {
-      if (error instanceof EtcdInvalidAuthTokenError) await this.renewLogin(timeoutMs);
-      throw error;
+      if (!STALE_TOKEN.test(messageOf(error))) throw error;
+      return this.unary(method, request, timeoutMs);
     }
   }
 
+  /** Delivers responses until the stream breaks, or fails with the reason of `signal` once that aborts. */
   stream<Request, Response>(
-    { path, encode, decode }: Method<Request, Response>,
-    timeoutMs = Infinity,
-  ): Promise<Stream> {
-    return this.withLeader(({ client, metadata }) =>
-      client.makeBidiStreamRequest(path, encode, decode, metadata, within(timeoutMs)),
-    );
-  }
-
-  /** Only etcd3's own plain calls replace a token that has expired. */
-  async renewLogin(timeoutMs: number): Promise<void> {
-    await this.kv.range({ key: Buffer.of(0) }, within(timeoutMs));
+    method: Method<Request, Response>,
+    request: Request,
+    deliver: (response: Response) => void,
+    signal: AbortSignal,
+  ): Promise<never> {
+    const follow = (pass: Pass): Promise<never> =>
+      new Promise((_, reject) => {
+        signal.throwIfAborted();
+        const abort = (): void => end(signal.reason as Error);
+        const end = this.session().stream(this.headers(method, pass), method, request, deliver, (error) => {
+          signal.removeEventListener('abort', abort);
+          reject(error ?? new Error('the stream ended'));
+        });
+        signal.addEventListener('abort', abort);
+      });
+    return this.withPass(follow);
   }
 
   close(): void {
-    this.pool.close();
+    this.isClosed = true;
+    for (const session of this.sessions) session.close(new Error('the client is closed'));
   }
 
-  /** Makes a member that has lost its leader fail the call or stream, where it would go quiet. */
-  private withLeader<T>(call: (connection: Connection) => Promise<T> | T): Promise<T> {
-    return this.pool.withConnection('KV', (connection) => {
-      connection.metadata.set('hasleader', 'true');
-      return call(connection);
+  private withPass<T>(send: (pass: Pass) => Promise<T>): Promise<T> {
+    if (!this.login) return send(this.anonymous);
+    const loggedIn = (this.loggedIn ??= this.logIn(this.login));
+    const logOut = (error: unknown): never => {
+      if (this.loggedIn === loggedIn) this.loggedIn = undefined;
+      throw error;
+    };
+    return loggedIn.then(send, logOut).catch((error: unknown) => {
+      if (STALE_TOKEN.test(messageOf(error))) logOut(error);
+      throw error;
     });
   }
+
+  private async logIn(login: Login): Promise<Pass> {
+    const headers = this.headers(AUTHENTICATE, this.anonymous);
+    return passOf(await this.session().unary(headers, AUTHENTICATE, login, LOGIN_TIMEOUT_MS));
+  }
+
+  private headers({ path, needsLeader }: { path: string; needsLeader: boolean }, { token, headers }: Pass): Headers {
+    let made = headers.get(path);
+    if (!made) {
+      made = callHeaders(this.target, path, { ...(needsLeader && { hasleader: 'true' }), ...(token && { token }) });
+      headers.set(path, made);
+    }
+    return made;
+  }
+
+  private session(): GrpcSession {
+    const newest = this.sessions[0];
+    if (newest?.takesCalls) return newest;
+    if (this.isClosed) throw new Error('the client is closed');
+    if (performance.now() < this.nextConnectMs) throw newest?.failure ?? new Error('the connection was closed');
+    const session = new GrpcSession(this.target);
+    this.nextConnectMs = performance.now() + RECONNECT_MS;
+    this.sessions = [session, ...this.sessions.filter(({ failure }) => !failure)];
+    return session;
+  }
+}
+
+/** Certificates or `https:` each ask for TLS. */
+function targetOf(endpoint: string, certificates: Certificates | undefined): Target {
+  const authority = endpoint.replace(/^https?:\/\//, '');
+  const colon = authority.lastIndexOf(':');
+  return {
+    host: authority.slice(0, colon).replace(/^\[(.*)\]$/, '$1'),
+    port: Number(authority.slice(colon + 1)),
+    tls: certificates ?? (endpoint.startsWith('https:') ? {} : undefined),
+  };
 }

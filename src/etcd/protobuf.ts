@@ -37,7 +37,9 @@ export class ProtoWriter {
     this.nest(field, mark);
   }
 
-  finish(): Buffer {
+  /** The message, after `roomBytes` that the caller must fill. */
+  finish(roomBytes = 0): Buffer {
+    this.reserve(roomBytes);
     return this.buffer.subarray(this.buffer.length - this.written);
   }
 
@@ -60,7 +62,7 @@ export class ProtoWriter {
   private reserve(length: number): number {
     if (this.written + length > this.buffer.length) {
       const larger = Buffer.allocUnsafe(4 * (this.written + length));
-      larger.set(this.finish(), larger.length - this.written);
+      larger.set(this.buffer.subarray(this.buffer.length - this.written), larger.length - this.written);
       this.buffer = larger;
     }
     this.written += length;

@@ -12,10 +12,11 @@ import type {
   WatchEvent,
   WatchRequest,
 } from './etcd.js';
+import { framed } from './grpc-framing.js';
+import type { Codec } from './grpc.js';
 import { ProtoReader, ProtoWriter } from './protobuf.js';
 
-// The calls that a node makes all the time, straight between our types and the fields of etcd's rpc.proto and
-// kv.proto. etcd3's generic codec would build each message three times over.
+// etcd's calls, straight between our types and the fields of its rpc.proto and kv.proto.
 
 const Result = { equal: 0, less: 2, notEqual: 3 } as const;
 const Target = { created: 1, modified: 2, value: 3 } as const;
@@ -24,10 +25,24 @@ const OPERATION_FIELD = { get: 1, put: 2, delete: 3, txn: 4 } as const;
 const NO_VALUE = Buffer.alloc(0);
 const NOTHING_FOUND = { found: [], succeeded: true } as const;
 
-export interface Method<Request, Response> {
+export interface Method<Request, Response> extends Codec<Request, Response> {
   readonly path: string;
-  readonly encode: (request: Request) => Buffer;
-  readonly decode: (response: Buffer) => Response;
+  /** Makes a member that has lost its leader fail the call or stream, where it would go quiet. */
+  readonly needsLeader: boolean;
+}
+
+export interface Login {
+  readonly username: string;
+  readonly password: string;
+}
+
+export interface MemberStatus {
+  version: string;
+  isLeader: boolean;
+  fileBytes: number;
+  usedBytes: number;
+  /** Alarms, or a missing leader. */
+  problems: string[];
 }
 
 export interface WatchResponse {
@@ -41,22 +56,42 @@ function method<Request, Response>(
   name: string,
   write: (to: ProtoWriter, request: Request) => void,
   read: (from: ProtoReader) => Response,
+  { needsLeader = false } = {},
 ): Method<Request, Response> {
   return {
     path: `/etcdserverpb.${name}`,
+    needsLeader,
     encode(request) {
       const writer = new ProtoWriter();
       write(writer, request);
-      return writer.finish();
+      return framed(writer);
     },
     decode: (response) => read(new ProtoReader(response)),
   };
 }
 
-export const RANGE: Method<Get, Page> = method('KV/Range', writeOperation, readPage);
-export const TXN: Method<Txn, TxnResult> = method('KV/Txn', writeOperation, readTxnResult);
-export const WATCH = method('Watch/Watch', writeWatchRequest, readWatchResponse);
-export const KEEP_ALIVE = method('Lease/LeaseKeepAlive', (to, lease: LeaseId) => to.integer(1, lease), readRenewal);
+const WITH_LEADER = { needsLeader: true };
+
+export const RANGE: Method<Get, Page> = method('KV/Range', writeOperation, readPage, WITH_LEADER);
+export const TXN: Method<Txn, TxnResult> = method('KV/Txn', writeOperation, readTxnResult, WITH_LEADER);
+export const WATCH = method('Watch/Watch', writeWatchRequest, readWatchResponse, WITH_LEADER);
+export const KEEP_ALIVE = method('Lease/LeaseKeepAlive', writeLease, readRenewal, WITH_LEADER);
+export const GRANT = method('Lease/LeaseGrant', (to, ttlSeconds: number) => to.integer(1, ttlSeconds), readGrant);
+export const REVOKE = method('Lease/LeaseRevoke', writeLease, nothing);
+export const COMPACT = method('KV/Compact', (to, revision: Revision) => to.integer(1, revision), nothing);
+export const STATUS: Method<undefined, MemberStatus> = method('Maintenance/Status', nothing, readStatus);
+export const AUTHENTICATE = method('Auth/Authenticate', writeLogin, readToken);
+
+function nothing(): void {}
+
+function writeLease(to: ProtoWriter, lease: LeaseId): void {
+  to.integer(1, lease);
+}
+
+function writeLogin(to: ProtoWriter, { username, password }: Login): void {
+  to.bytes(2, Buffer.from(password));
+  to.bytes(1, Buffer.from(username));
+}
 
 function writeCheck(to: ProtoWriter, check: Check): void {
   const { mark } = to;
@@ -192,11 +227,57 @@ function readWatchResponse(from: ProtoReader): WatchResponse {
   return response;
 }
 
-function readRenewal(from: ProtoReader): { isAlive: boolean } {
+/** Whether the lease is alive. */
+function readRenewal(from: ProtoReader): boolean {
   let ttl = 0n;
   for (let field; (field = from.next());) {
     if (field === 3) ttl = from.bigInteger();
     else from.skip();
   }
-  return { isAlive: ttl > 0n };
+  return ttl > 0n;
+}
+
+function readGrant(from: ProtoReader): LeaseId {
+  let lease = 0n;
+  for (let field; (field = from.next());) {
+    if (field === 2) lease = from.bigInteger();
+    else from.skip();
+  }
+  // A put would take 0 for no lease, and its key would never expire.
+  if (lease === 0n) throw new Error('etcd granted no lease');
+  return lease as LeaseId;
+}
+
+function readHeaderMember(from: ProtoReader): bigint | undefined {
+  let member: bigint | undefined;
+  for (let field; (field = from.next());) {
+    if (field === 2) member = from.bigInteger();
+    else from.skip();
+  }
+  return member;
+}
+
+function readStatus(from: ProtoReader): MemberStatus {
+  const status = { version: '', fileBytes: 0, usedBytes: 0, problems: [] as string[] };
+  let member: bigint | undefined;
+  let leader = 0n;
+  for (let field; (field = from.next());) {
+    if (field === 1) member = from.nested(readHeaderMember);
+    else if (field === 2) status.version = from.latin1();
+    else if (field === 3) status.fileBytes = from.integer();
+    else if (field === 4) leader = from.bigInteger();
+    else if (field === 8) status.problems.push(from.latin1().trim());
+    else if (field === 9) status.usedBytes = from.integer();
+    else from.skip();
+  }
+  return { ...status, isLeader: leader === member };
+}
+
+function readToken(from: ProtoReader): string {
+  let token = '';
+  for (let field; (field = from.next());) {
+    if (field === 2) token = from.latin1();
+    else from.skip();
+  }
+  return token;
 }

@@ -126,6 +126,7 @@ for (const [kind, etcd] of Object.entries(kinds)) {
         [txn([], [set('d/x')]), txn([], [set('d/x')])],
         [removeUnder('d/'), set('d/x')],
         [put('d/x', Buffer.alloc(1600 << 10))],
+        [put('d/x', Buffer.alloc(8 << 20))],
       ];
       for (const operations of invalid) await assert.rejects(commit(...operations), { fault: 'invalid' });
     });

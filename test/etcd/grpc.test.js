@@ -1,0 +1,251 @@
+// The client against servers that misbehave in ways that etcd does not on demand.
+import assert from 'node:assert/strict';
+import { once } from 'node:events';
+import { readFileSync } from 'node:fs';
+import http2 from 'node:http2';
+import net from 'node:net';
+import { describe, test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { EtcdClient } from '#etcfs/etcd/client.js';
+import { MessageSplitter } from '#etcfs/etcd/grpc-framing.js';
+import { EVERY_KEY, get, txn } from '#etcfs/etcd/requests.js';
+import { makeCertificates } from '../support/certificates.js';
+import { cleanup, eventually, run } from '../support/system.js';
+
+const GRPC = { ':status': 200, 'content-type': 'application/grpc' };
+const HEAD = get('head');
+
+function frame(message) {
+  const prefix = Buffer.alloc(5);
+  prefix.writeUInt32BE(message.length, 1);
+  return Buffer.concat([prefix, message]);
+}
+
+/** A response whose header has revision 7, and whose field 3 is 1: a live lease, or more to read. */
+const ANSWER = frame(Buffer.from('0a021807' + '1801', 'hex'));
+
+function answer(stream, body = ANSWER, trailers = { 'grpc-status': 0 }) {
+  stream.respond(GRPC, { waitForTrailers: true });
+  stream.on('wantTrailers', () => stream.sendTrailers(trailers)).end(body);
+}
+
+const refuse = (stream, status, message) =>
+  stream.respond({ ...GRPC, 'grpc-status': status, 'grpc-message': message }, { endStream: true });
+
+async function listen(t, server, host = '127.0.0.1') {
+  const sockets = [];
+  server.on('connection', (socket) => sockets.push(socket.on('error', () => {})));
+  await once(server.listen(0, host), 'listening');
+  cleanup(t, () => (server.close(), sockets.forEach((socket) => socket.destroy())));
+  return { sockets, port: server.address().port };
+}
+
+function clientOf(t, endpoint, access) {
+  const client = new EtcdClient({ endpoints: [endpoint], ...access });
+  cleanup(t, () => client.close());
+  return client;
+}
+
+/** `handle` gets each call's stream, the name of its method and its headers. */
+async function serve(t, handle, access) {
+  const calls = [];
+  const server = http2.createServer().on('stream', (stream, headers) => {
+    const name = headers[':path'].split('/').at(-1);
+    calls.push(name);
+    handle(stream.on('error', () => {}).resume(), name, headers);
+  });
+  const { sockets, port } = await listen(t, server);
+  return { server, calls, sockets, port, client: clientOf(t, `http://127.0.0.1:${port}`, access) };
+}
+
+/** Passes bytes to `port` until `mute` is called. Later connections work again. */
+async function relay(t, port) {
+  const pairs = [];
+  const server = net.createServer((near) => {
+    const far = net.connect(port, '127.0.0.1').on('error', () => {});
+    pairs.push([near, far]);
+    near.pipe(far).pipe(near);
+  });
+  cleanup(t, () => pairs.forEach(([, far]) => far.destroy()));
+  const mute = () => pairs.flat().forEach((socket) => socket.unpipe());
+  return { mute, endpoint: `http://127.0.0.1:${(await listen(t, server)).port}` };
+}
+
+const watch = (client, deliver = () => {}, { signal } = new AbortController()) =>
+  client.watch({ ...EVERY_KEY, from: 1, withPrevious: false }, deliver, signal);
+
+test('messages come out whole however the chunks fall', () => {
+  const messages = [0, 1, 300, 0, 5, 40].map((length, index) => Buffer.alloc(length, index + 1));
+  const bytes = Buffer.concat(messages.map(frame));
+  for (let size = 1; size <= bytes.length; size++) {
+    const splitter = new MessageSplitter();
+    const found = [];
+    for (let at = 0; at < bytes.length; at += size) found.push(...splitter.push(bytes.subarray(at, at + size)));
+    assert.deepEqual([found, splitter.isMidMessage], [messages, false], `chunks of ${size}`);
+  }
+});
+
+test('only one whole answer with a good status is a success, and nothing is sent twice', async (t) => {
+  const cases = [
+    [(stream) => refuse(stream, 14, 'caf%C3%A9 is%0Ashut 100%'), /^café is shut 100%$/],
+    [(stream) => answer(stream, ANSWER, { 'grpc-status': 13 }), /^gRPC status 13$/],
+    [(stream) => answer(stream, ANSWER.subarray(0, -1)), /within a message/],
+    [(stream) => answer(stream, Buffer.alloc(0)), /0 answers/],
+    [(stream) => answer(stream, Buffer.concat([ANSWER, ANSWER])), /2 answers/],
+    [(stream) => answer(stream, frame(Buffer.from('0a05', 'hex'))), /ends early/],
+    [(stream) => answer(stream, Buffer.from('<html>')), /not an uncompressed gRPC message/],
+    [(stream) => (stream.respond(GRPC), stream.end(ANSWER)), /without a gRPC status/],
+    [(stream) => (stream.respond({ ':status': 404 }), stream.end('no such page')), /HTTP status 404/],
+    [(stream) => stream.close(http2.constants.NGHTTP2_REFUSED_STREAM), /REFUSED_STREAM/],
+    [(stream) => stream.close(http2.constants.NGHTTP2_CANCEL), /without a gRPC status/],
+    [(stream) => stream.session.destroy(), /closed|without a gRPC status/],
+  ];
+  const { client, calls } = await serve(t, (stream) => cases[calls.length - 1][0](stream));
+  for (const [, message] of cases) await assert.rejects(client.get(HEAD), { fault: 'unsure', message });
+  assert.equal(calls.length, cases.length);
+});
+
+test('each call has its own deadline, and the server hears that it was given up', async (t) => {
+  const streams = [];
+  const { client } = await serve(t, (stream) => streams.push(stream));
+  const order = [];
+  const late = (timeoutMs) =>
+    assert.rejects(client.renewLease(1n, timeoutMs), /deadline exceeded/).then(() => order.push(timeoutMs));
+  await Promise.all([900, 300, 600].map(late));
+  assert.deepEqual(order, [300, 600, 900]);
+  await eventually('the streams to close', () => streams.every(({ closed }) => closed));
+});
+
+test('after a GOAWAY, open calls finish and new ones take a new connection', async (t) => {
+  const streams = [];
+  const { client, sockets } = await serve(t, (stream) => (streams.push(stream) === 1 ? undefined : answer(stream)));
+  const first = client.renewLease(1n, 10_000);
+  await eventually('the call', () => streams.length);
+  streams[0].session.goaway();
+  await sleep(300);
+  assert.equal((await client.get(HEAD)).revision, 7);
+  answer(streams[0]);
+  assert.deepEqual([await first, sockets.length], [true, 2]);
+});
+
+test('a server that hangs up on everyone is not dialled for every call', async (t) => {
+  const { port, sockets } = await listen(
+    t,
+    net.createServer((socket) => socket.destroy()),
+  );
+  const client = clientOf(t, `http://127.0.0.1:${port}`);
+  const startMs = performance.now();
+  while (sockets.length < 4) await Promise.all([assert.rejects(client.get(HEAD), { fault: 'unsure' }), sleep(1)]);
+  assert(performance.now() - startMs >= 300);
+});
+
+test('a stale token is replaced once for all calls, and a transaction is not resent', async (t) => {
+  let [logins, valid] = [0, undefined];
+  const handle = (stream, name, { token }) => {
+    if (name === 'Authenticate') answer(stream, frame(Buffer.from(`\x12\x02${(valid = `t${++logins}`)}`)));
+    else if (token !== valid) refuse(stream, 16, 'etcdserver: invalid auth token');
+    else if (name === 'Watch') refuse(stream, 14, 'the watch was let in');
+    else answer(stream);
+  };
+  const { client, calls } = await serve(t, handle, { login: { username: 'root', password: 'secret' } });
+  await client.get(HEAD);
+  valid = undefined;
+  assert.deepEqual(await Promise.all([client.renewLease(1n, 5000), client.renewLease(2n, 5000)]), [true, true]);
+  assert.equal(logins, 2);
+  valid = undefined;
+  await assert.rejects(watch(client), /was let in/);
+  valid = undefined;
+  calls.length = 0;
+  await assert.rejects(client.txn(txn([], [])), { fault: 'unsure', message: /invalid auth token/ });
+  await client.get(HEAD);
+  assert.deepEqual(calls, ['Txn', 'Authenticate', 'Range']);
+});
+
+test('a watch delivers nothing after its abort, even from the same chunk', async (t) => {
+  const three = Buffer.concat([0, 1, 2].map(() => frame(Buffer.alloc(0))));
+  const { client } = await serve(t, (stream, name) =>
+    name === 'Watch' ? (stream.respond(GRPC), stream.write(three)) : answer(stream),
+  );
+  const stop = new AbortController();
+  let deliveries = 0;
+  const deliver = () => ++deliveries === 2 && stop.abort();
+  await assert.rejects(watch(client, deliver, stop), /abandoned/);
+  assert.equal(deliveries, 2);
+});
+
+test('https means TLS, and the certificate must be trusted and name the address', async (t) => {
+  const path = makeCertificates(t);
+  const [ca, cert, key] = ['ca.crt', 'server.crt', 'server.key'].map((name) => readFileSync(path(name)));
+  const endpointAt = async (host) => {
+    const server = http2.createSecureServer({ cert, key }).on('stream', (stream) => answer(stream.resume()));
+    return `https://${host}:${(await listen(t, server, host)).port}`;
+  };
+  const [named, unnamed] = [await endpointAt('127.0.0.1'), await endpointAt('127.0.0.99')];
+  assert.equal(await clientOf(t, named, { tls: { ca } }).renewLease(1n, 10_000), true);
+  await assert.rejects(clientOf(t, named).renewLease(1n, 10_000), /unable to verify/);
+  await assert.rejects(clientOf(t, unnamed, { tls: { ca } }).renewLease(1n, 10_000), /does not match/);
+});
+
+test('a call that runs out of time while connecting is never sent', async (t) => {
+  const path = makeCertificates(t);
+  const [ca, cert, key] = ['ca.crt', 'server.crt', 'server.key'].map((name) => readFileSync(path(name)));
+  let calls = 0;
+  const server = http2.createSecureServer({ cert, key }).on('stream', (stream) => (calls++, answer(stream.resume())));
+  const { port, sockets } = await listen(t, net.createServer({ pauseOnConnect: true }));
+  const client = clientOf(t, `https://127.0.0.1:${port}`, { tls: { ca } });
+  await assert.rejects(client.txn(txn([], [])), /deadline exceeded while connecting/);
+  server.emit('connection', sockets[0]);
+  await client.get(HEAD);
+  assert.equal(calls, 1);
+});
+
+test('closing fails open calls and leaves nothing that keeps the process alive', async (t) => {
+  const { port } = await listen(t, net.createServer({ pauseOnConnect: true }));
+  const script = `
+    import { EtcdClient } from '${import.meta.resolve('#etcfs/etcd/client.js')}';
+    const client = new EtcdClient({ endpoints: ['http://127.0.0.1:${port}', 'https://127.0.0.1:${port}'] });
+    const asked = client.health();
+    await new Promise((resolve) => setTimeout(resolve, 100));
+    client.close();
+    const closedMs = performance.now();
+    for (const { problems } of [...(await asked), ...(await client.health())]) console.log(problems[0]);
+    process.on('exit', () => console.log(performance.now() - closedMs < 2000));`;
+  const { stdout } = await run(t, process.execPath, ['--input-type=module', '-e', script]);
+  assert.equal(stdout, `${'the client is closed\n'.repeat(4)}true\n`);
+});
+
+describe('pings', { concurrency: true }, () => {
+  const answerAllButWatches = (stream, name) => name === 'Watch' || answer(stream);
+
+  test('end the watch of a server that has gone silent', async (t) => {
+    const { port, calls } = await serve(t, answerAllButWatches);
+    const { endpoint, mute } = await relay(t, port);
+    const client = clientOf(t, endpoint);
+    const watching = watch(client);
+    await eventually('the watch', () => calls.includes('Watch'));
+    mute();
+    await assert.rejects(watching, { fault: 'unsure', message: 'a ping got no answer' });
+    await client.get(HEAD);
+  });
+
+  test('replace a dead connection on which a call has run out of time', async (t) => {
+    const { endpoint, mute } = await relay(t, (await serve(t, answerAllButWatches)).port);
+    const client = clientOf(t, endpoint);
+    await client.get(HEAD);
+    mute();
+    await assert.rejects(client.get(HEAD), /deadline exceeded/);
+    await sleep(9500);
+    await client.get(HEAD);
+  });
+
+  test('are rare, and are sent only while a call is open', async (t) => {
+    const pingsOf = async (use) => {
+      const { server, client } = await serve(t, answerAllButWatches);
+      let pings = 0;
+      server.on('session', (session) => session.on('ping', () => pings++));
+      await Promise.race([use(client).then(() => sleep(10_000)), sleep(10_000)]);
+      return pings;
+    };
+    assert.deepEqual(await Promise.all([pingsOf(watch), pingsOf((client) => client.get(HEAD))]), [1, 0]);
+  });
+});
