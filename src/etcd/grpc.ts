@@ -172,7 +172,7 @@ export class GrpcSession {
       .on('trailers', (last: http2.IncomingHttpHeaders) => (trailers = last))
       .on('end', conclude)
       .on('close', conclude)
-      .on('error', (error) => end(inOneLine(error)));
+      .on('error', (error: Error) => end(inOneLine(error)));
 
     const call = { stream, end, deadlineMs: performance.now() + timeoutMs };
     this.calls.add(call);
