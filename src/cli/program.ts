@@ -18,8 +18,6 @@ export function option<T>(
 
 /** Runs a command line. Whatever the operator must put right is one line on standard error, and status 1. */
 export async function runProgram(name: string, description: string, define: (program: Command) => void): Promise<void> {
-  // gRPC warns of TLS to an IP address, which would break both that one line and the log's JSON.
-  process.noDeprecation = true;
   const { version } = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8')) as {
     version: string;
   };
@@ -45,6 +43,6 @@ export async function runProgram(name: string, description: string, define: (pro
     complain(error.message);
     process.exitCode = 1;
   }
-  // gRPC may keep a socket open for a while.
+  // Timers and sockets of work that was cut short may linger.
   process.stdout.write('', () => process.stderr.write('', () => process.exit()));
 }

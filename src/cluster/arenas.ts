@@ -13,6 +13,11 @@ import { arenasOf, knownRuns } from './runs.js';
 
 const FREE = Buffer.from('free');
 
+export interface Claimed {
+  readonly id: number;
+  readonly revision: Revision;
+}
+
 export const idOf = ({ key }: KeyValue): number => Number(keys.partsOf(key).at(-1));
 
 /** The last arena is short if the device ends inside it. */
@@ -83,7 +88,7 @@ export class Arenas {
   }
 
   /** Claims a free arena that `suits`, or else one that was never used. Undefined if there is neither. */
-  async claim(suits: (id: number) => boolean): Promise<{ id: number; revision: Revision } | undefined> {
+  async claim(suits: (id: number) => boolean): Promise<Claimed | undefined> {
     const { plan, outcome } = await this.store.commit((view) => {
       const free = this.store.cache
         .table(keys.FREE_ARENAS)
@@ -102,9 +107,9 @@ export class Arenas {
   }
 
   /** Takes over the arenas of this node's earlier runs that are provably cut off. */
-  async takeBack(route: Route): Promise<{ id: number; revision: Revision }[]> {
+  async takeBack(route: Route): Promise<Claimed[]> {
     const { store, session } = this;
-    const taken: { id: number; revision: Revision }[] = [];
+    const taken: Claimed[] = [];
     for (const run of knownRuns(store.cache)) {
       if (run.node !== session.node || run.generation >= session.generation) continue;
       if (!(await route.isCutOff(run))) continue;

@@ -1,4 +1,3 @@
-import type { Revision } from '../etcd/etcd.js';
 import { put, remove } from '../etcd/requests.js';
 import type { BlockUsage } from '../meta/block-usage.js';
 import { FsError } from '../meta/fs-error.js';
@@ -6,11 +5,11 @@ import * as keys from '../meta/keys.js';
 import type { Store } from '../meta/store.js';
 import { Doorbell } from '../runtime/doorbell.js';
 import { RangeLock } from '../runtime/range-lock.js';
-import type { Runtime } from '../runtime/runtime.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
 import { Allocator } from './allocator.js';
-import { Arenas, quarantinedBytes } from './arenas.js';
+import { Arenas, quarantinedBytes, type Claimed } from './arenas.js';
 import type { DeviceSize } from './growth.js';
 import type { Session } from './join.js';
 import type { Readers } from './readers.js';
@@ -29,6 +28,7 @@ export class Space {
   private readonly shortages = new RangeLock();
   private size: DeviceSize | undefined;
   private tending: Promise<void> = Promise.resolve();
+  private opening: Promise<void> = Promise.resolve();
   private leaving = false;
   private settlesMs = 0;
 
@@ -74,13 +74,16 @@ export class Space {
   async start(route: Route, size: DeviceSize): Promise<void> {
     this.size = size;
     await this.followSize();
-    await this.takeBack(route);
+    // Which of their blocks are free takes a scan to tell, and only writes need wait for that.
+    this.tending = this.opening = this.openAll(await this.arenas.takeBack(route));
+    inBackground(this.opening);
   }
 
   /** Answers peers that are short of space, and picks up after earlier runs that end late, until the run ends. */
   async tend(route: Route): Promise<void> {
     const bell = new Doorbell(this.runtime);
     this.store.cache.table(keys.ARENA_WANTS).follow(bell.ring);
+    await this.opening;
     for (;;) {
       await bell.wait(this.peerComesFirst() ? POLL_MS : TEND_EVERY_MS);
       await this.followSize();
@@ -97,7 +100,11 @@ export class Space {
   }
 
   private async takeBack(route: Route): Promise<void> {
-    for (const arena of await this.arenas.takeBack(route)) await this.open(arena);
+    await this.openAll(await this.arenas.takeBack(route));
+  }
+
+  private async openAll(arenas: readonly Claimed[]): Promise<void> {
+    for (const arena of arenas) await this.open(arena);
   }
 
   private async followSize(): Promise<void> {
@@ -112,6 +119,7 @@ export class Space {
   private async procure(count: number): Promise<BlockRun[]> {
     const { store, arenas, allocator, session } = this;
     const want = keys.arenaWant(session.node);
+    await this.opening;
     try {
       for (let reclaimed = false; ;) {
         await this.catchUp();
@@ -164,7 +172,7 @@ export class Space {
     await this.arenas.giveUp(id);
   }
 
-  private async open({ id, revision }: { id: number; revision: Revision }): Promise<void> {
+  private async open({ id, revision }: Claimed): Promise<void> {
     await this.usage.reached(revision);
     this.owned.add(id);
     this.allocator.open(this.arenas.blocksOf(id));

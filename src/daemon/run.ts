@@ -62,9 +62,9 @@ export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Ru
     new Timestamps(lifetime.clock, session.timeSlot),
     parts.cacheLimits,
   );
+  await store.cache.start();
   // Only after the join, which stops an earlier run from publishing into blocks that look free.
-  const usage = new BlockUsage(lifetime, etcd, format, session.node);
-  await Promise.all([store.cache.start(), usage.start()]);
+  const usage = new BlockUsage(lifetime, etcd, store.cache, session.node);
   membership.watch(store);
 
   const lease = new ReadLease(lifetime, store, session, parts);

@@ -76,13 +76,10 @@ export interface WatchEvent {
   readonly revision: Revision;
   /** Undefined for a delete. */
   readonly current: KeyValue | undefined;
-  /** Only if asked for, and then undefined for a new key or once compaction has taken it. */
-  readonly previous: KeyValue | undefined;
 }
 
 export interface WatchRequest extends KeyRange {
   readonly from: Revision;
-  readonly withPrevious: boolean;
 }
 
 /**

@@ -1,15 +1,14 @@
-import { inBackground, lifetimeWithin, type Runtime } from '../runtime/runtime.js';
+import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { backOff, deferred, type Deferred } from '../runtime/waiting.js';
 import { ABSENT, EtcdError, isFault, type Etcd, type KeyRange, type Revision, type WatchEvent } from './etcd.js';
 
 /** Keeps a copy of some of etcd's keys. */
 export interface Mirror {
   readonly range: KeyRange;
-  readonly withPrevious: boolean;
   /** Starts over, and returns the revision that the copy now shows. */
   reload(): Promise<Revision>;
-  /** Takes all the events of one revision. False means that it could not, and must start over. */
-  apply(events: readonly WatchEvent[], revision: Revision): boolean;
+  /** Takes all the events of one revision. */
+  apply(events: readonly WatchEvent[], revision: Revision): void;
 }
 
 /** Feeds a mirror from one watch: every revision, whole, once and in order, across broken streams. */
@@ -66,32 +65,26 @@ export class Feed {
 
   /** Follows one stream to its end. False means that the history to resume from is gone. */
   private async watch(): Promise<boolean> {
-    const { range, withPrevious } = this.mirror;
-    const stream = lifetimeWithin(this.runtime);
-    const deliver = (events: readonly WatchEvent[]): void => {
-      if (!this.apply(events)) stream.end('the mirror must start over');
-    };
+    const { range } = this.mirror;
+    const { signal } = this.runtime;
     try {
       // Not `applied + 1`: before 3.4.36, a watch that starts at the compaction revision misses its deletes.
-      return await this.etcd.watch({ ...range, withPrevious, from: this.applied }, deliver, stream.signal);
+      return await this.etcd.watch({ ...range, from: this.applied }, (events) => this.apply(events), signal);
     } catch (error) {
-      this.runtime.signal.throwIfAborted();
+      signal.throwIfAborted();
       if (!(error instanceof EtcdError)) throw error;
-      return error.fault !== 'compacted' && !stream.signal.aborted;
-    } finally {
-      stream.end('the watch broke');
+      return error.fault !== 'compacted';
     }
   }
 
-  private apply(events: readonly WatchEvent[]): boolean {
+  private apply(events: readonly WatchEvent[]): void {
     for (let start = 0, end = 0; start < events.length; start = end) {
       const { revision } = events[start]!;
       while (events[end]?.revision === revision) end++;
       if (revision <= this.applied) continue;
-      if (!this.mirror.apply(events.slice(start, end), revision)) return false;
+      this.mirror.apply(events.slice(start, end), revision);
       this.advance(revision);
     }
-    return true;
   }
 
   private advance(revision: Revision): void {

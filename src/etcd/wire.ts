@@ -131,9 +131,8 @@ function writeBranch(to: ProtoWriter, field: number, operations: readonly Operat
   }
 }
 
-function writeWatchRequest(to: ProtoWriter, { key, end, from, withPrevious }: WatchRequest): void {
+function writeWatchRequest(to: ProtoWriter, { key, end, from }: WatchRequest): void {
   const { mark } = to;
-  to.integer(6, Number(withPrevious));
   to.integer(3, from);
   to.bytes(2, end);
   to.bytes(1, key);
@@ -205,14 +204,12 @@ function readOperationResult(from: ProtoReader): TxnResult['results'][number] {
 function readEvent(from: ProtoReader): WatchEvent {
   let isDelete = false;
   let kv: KeyValue | undefined;
-  let previous: KeyValue | undefined;
   for (let field; (field = from.next());) {
     if (field === 1) isDelete = from.integer() !== 0;
     else if (field === 2) kv = from.nested(readKeyValue);
-    else if (field === 3) previous = from.nested(readKeyValue);
     else from.skip();
   }
-  return { key: kv!.key, revision: kv!.revision, current: isDelete ? undefined : kv, previous };
+  return { key: kv!.key, revision: kv!.revision, current: isDelete ? undefined : kv };
 }
 
 function readWatchResponse(from: ProtoReader): WatchResponse {

@@ -1,5 +1,5 @@
 import { FsError } from '../meta/fs-error.js';
-import { FileType, isDirectory, PERMISSION_BITS, typeOf, type Inode } from '../meta/inode.js';
+import { changed, FileType, isDirectory, PERMISSION_BITS, typeOf, type Inode } from '../meta/inode.js';
 import type { Ino } from '../meta/keys.js';
 import { newInode } from '../meta/plans/create.js';
 import type { Timestamp } from '../meta/timestamp.js';
@@ -92,6 +92,7 @@ export function inodeFor(
   const uid = isRoot(who) ? wanted.uid : undefined;
   const gid = wanted.gid !== undefined && inGroup(who, wanted.gid) ? wanted.gid : undefined;
   const size = type === FileType.regular ? wanted.size : undefined;
-  const inode = { ...plain, ...updateFor(who, plain, { ...wanted, uid, gid, size }, now) };
-  return inherits && type === FileType.directory ? { ...inode, mode: inode.mode | SETGID } : inode;
+  const { mode: permissions, atime, mtime } = wanted;
+  const inode = changed(plain, updateFor(who, plain, { mode: permissions, uid, gid, size, atime, mtime }, now));
+  return inherits && type === FileType.directory ? changed(inode, { mode: inode.mode | SETGID }) : inode;
 }

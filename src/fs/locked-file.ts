@@ -88,10 +88,11 @@ export class LockedFile {
   /** Takes over `spans`, whose device writes have completed, and their blocks. */
   record(spans: readonly Span[], times: Times): void {
     this.assertHeld();
-    for (const span of spans) {
-      for (const run of this.pending.add({ ...span, stamp: --lastStamp })) this.parts.allocator.release(run);
+    for (const { offset, diskOffset, length } of spans) {
+      const replaced = this.pending.add({ offset, diskOffset, length, stamp: --lastStamp, chunk: undefined });
+      for (const run of replaced) this.parts.allocator.release(run);
     }
-    this.pending.times = { ...this.pending.times, ...times };
+    this.pending.setTimes(times);
   }
 
   /** Whether a change of times may be queued for a request: there is room, and no copy of it is queued already. */

@@ -2,7 +2,7 @@ import type { View } from '../meta/cache/view.js';
 import { FsError } from '../meta/fs-error.js';
 import type { History } from '../meta/history.js';
 import { counterTooLow, InodeNumbers } from '../meta/inode-numbers.js';
-import { FileType, isDirectory, isRegular, type Inode } from '../meta/inode.js';
+import { changed, FileType, isDirectory, isRegular, type Inode } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import type { Ino } from '../meta/keys.js';
 import { combine, NO_CHANGE, type Plan } from '../meta/plan.js';
@@ -146,7 +146,7 @@ export class Namespace {
     return planCreate(
       view,
       place,
-      { inode: { ...inode, rdev, size: target?.length ?? inode.size }, target, verifier },
+      { inode: changed(inode, { rdev, size: target?.length }), target, verifier },
       timestamps,
     );
   }

@@ -1,13 +1,13 @@
-import { SECTOR_BYTES, type Inode } from '../meta/inode.js';
+import { changed, SECTOR_BYTES, type Inode } from '../meta/inode.js';
 import { later } from '../meta/timestamp.js';
 import { BLOCK_BYTES, blockCeil, blocksOf, type BlockRun } from '../storage/blocks.js';
-import { endOf, SpanList, type StampedSpan } from '../storage/spans.js';
+import { endOf, SpanLayer, type StampedSpan } from '../storage/spans.js';
 
 export type Times = Pick<Inode, 'ctime'> & Partial<Pick<Inode, 'atime' | 'mtime'>>;
 
 /** Changes to one file that etcd does not have yet: written blocks, and times. */
 export class Unpublished {
-  readonly spans = new SpanList<StampedSpan>();
+  readonly spans = new SpanLayer();
   /** Set by every change. */
   times: Times | undefined;
   /** The IDs of the requests that set those times. */
@@ -15,6 +15,10 @@ export class Unpublished {
   blockCount = 0;
   /** Whether its blocks are known to be durable. */
   flushed = false;
+
+  setTimes({ atime = this.times?.atime, mtime = this.times?.mtime, ctime }: Times): void {
+    this.times = { atime, mtime, ctime };
+  }
 
   /** Returns the blocks that `span` has replaced. */
   add(span: StampedSpan): BlockRun[] {
@@ -33,7 +37,8 @@ export class Unpublished {
 
   /** The times to write over `inode`. A peer's link may have given it a later ctime. */
   timesOver(inode: Inode): Times {
-    return { ...this.times, ctime: later(inode.ctime, this.times?.ctime ?? inode.ctime) };
+    const { atime, mtime, ctime = inode.ctime } = this.times ?? {};
+    return { atime, mtime, ctime: later(inode.ctime, ctime) };
   }
 
   /** The inode as it will be. Its block count is an upper bound, since an overwrite adds none. */
@@ -44,6 +49,7 @@ export class Unpublished {
       inode.blocks + (this.blockCount * BLOCK_BYTES) / SECTOR_BYTES,
       blockCeil(size) / SECTOR_BYTES,
     );
-    return { ...inode, ...this.timesOver(inode), size, blocks };
+    const { atime, mtime, ctime } = this.timesOver(inode);
+    return changed(inode, { atime, mtime, ctime, size, blocks });
   }
 }

@@ -1,20 +1,37 @@
-import { ABSENT, type Etcd, type KeyValue, type LeaseId, type Revision, type WatchEvent } from '../etcd/etcd.js';
-import { Feed } from '../etcd/feed.js';
-import { patiently, scan } from '../etcd/patience.js';
-import { get } from '../etcd/requests.js';
+import { ABSENT, isFault, type Etcd, type Key, type KeyValue, type Revision, type WatchEvent } from '../etcd/etcd.js';
+import { patiently } from '../etcd/patience.js';
+import { get, txn, under } from '../etcd/requests.js';
+import { Rounds } from '../runtime/rounds.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
-import { sleep } from '../runtime/waiting.js';
+import { backOff } from '../runtime/waiting.js';
 import { BlockBitmap } from '../storage/block-bitmap.js';
 import { blocksOf, type BlockRun } from '../storage/blocks.js';
 import { LABEL_BLOCKS } from '../storage/label.js';
-import { grown, type Format } from './format.js';
+import type { Cache } from './cache/cache.js';
 import { FsError } from './fs-error.js';
 import { holdHistory } from './history.js';
-import { EXTENTS, FORMAT, HEAD } from './keys.js';
+import { KeyReader, READS_PER_TXN } from './key-reader.js';
+import { EXTENTS, FORMAT } from './keys.js';
 import { decodeExtent } from './records.js';
 
 const LONGEST_SCAN_SECONDS = 120;
-const WATCH_STARTS_WITHIN_MS = 1000;
+const SCAN_PAGE_KEYS = 5000;
+/** Past this many revisions, a new scan is the shorter way. */
+const MOST_BEHIND = 100_000;
+const NO_BLOCKS: BlockRun = { first: 0, count: 0 };
+
+interface Change {
+  readonly key: Key;
+  readonly current: KeyValue | undefined;
+  /** What its extent named before. Undefined until that has been looked up. */
+  freed: BlockRun | undefined;
+}
+
+/** What one revision did to extents. */
+interface Step {
+  readonly revision: Revision;
+  readonly changes: readonly Change[];
+}
 
 const meets = (blocks: BlockBitmap, { first, count }: BlockRun): boolean =>
   count > 0 && blocks.nextIn(first, first + count) < first + count;
@@ -25,89 +42,131 @@ function occupy(referenced: BlockBitmap, shared: BlockBitmap, run: BlockRun): vo
 }
 
 /**
- * Which blocks of the device some extent names. It has a watch of its own, because only an extent's previous value
- * says what its change has freed. The range runs on past `format` to `head`, so that every commit moves it.
+ * Which blocks of the device some extent names. It follows the cache's watch. What a change has freed it takes from
+ * the cache, or else from etcd's history: a watch with previous values costs etcd more than the change itself.
  */
 export class BlockUsage {
-  private readonly feed: Feed;
-  private hasDamage = false;
-  /** Damage: blocks that several extents name. Only a new scan can tell when the last of them has gone. */
-  private shared = new BlockBitmap();
   referenced = new BlockBitmap();
   /** No block has left `referenced` since this revision. */
   lastFreed = ABSENT;
+  /** Damage: blocks that several extents name. Only a new scan can tell when the last of them has gone. */
+  private shared = new BlockBitmap();
+  private hasDamage = false;
+  /** Oldest first: what the cache shows and `referenced` does not. */
+  private behind: Step[] = [];
+  private needsScan = true;
+  private isScanning = false;
+  private readonly progress = new Rounds(() => this.advance());
 
+  /** The cache must be started. */
   constructor(
     private readonly runtime: Runtime,
     private readonly etcd: Etcd,
-    private format: Format,
+    private readonly cache: Cache,
     private readonly node: string,
   ) {
-    this.feed = new Feed(runtime, etcd, {
-      range: { key: EXTENTS, end: `${HEAD}\0` },
-      withPrevious: true,
-      reload: () => this.reload(),
-      apply: (events) => this.followSize(events) && this.apply(events.filter(({ key }) => key.startsWith(EXTENTS))),
-    });
+    cache.beforeChange((events) => this.hear(events));
+    cache.onStartOver(() => this.startOver());
+    this.startOver();
   }
 
-  start(): Promise<void> {
-    return this.feed.start();
+  /** Waits until `referenced` shows `revision`. */
+  async reached(revision: Revision): Promise<void> {
+    await this.cache.reached(revision);
+    while (this.needsScan || this.isScanning || (this.behind[0]?.revision ?? Infinity) <= revision)
+      await this.progress.join();
   }
 
-  /** Waits until `referenced` shows the commit at `revision`. */
-  reached(revision: Revision): Promise<void> {
-    return this.feed.reached(revision);
+  private hear(events: readonly WatchEvent[]): void {
+    const { revision } = events[0]!;
+    const changes: Change[] = [];
+    for (const { key, current } of events) {
+      // An extent that was left out for lying past the end of the device may lie on it now.
+      if (key === FORMAT && (this.hasDamage || this.isScanning)) this.startOver();
+      if (!key.startsWith(EXTENTS)) continue;
+      const before = this.cache.extentAtHand(key);
+      changes.push({ key, current, freed: current?.version === 1 ? NO_BLOCKS : before && blocksOf(before) });
+    }
+    if (changes.length === 0 || this.needsScan) return;
+    if (this.behind.push({ revision, changes }) > MOST_BEHIND) this.startOver();
+    else if (this.behind.length === 1) inBackground(this.catchUp());
   }
 
-  private async reload(): Promise<Revision> {
-    const { lease, revision } = await patiently(this.runtime, () =>
-      holdHistory(this.etcd, this.node, LONGEST_SCAN_SECONDS),
-    );
-    const { found } = await patiently(this.runtime, () => this.etcd.get({ ...get(FORMAT), revision }));
-    this.format = grown(this.format, found[0]);
-    this.hasDamage = false;
+  private startOver(): void {
+    this.needsScan = true;
+    this.behind = [];
+    inBackground(this.catchUp());
+  }
+
+  private async catchUp(): Promise<void> {
+    while (this.needsScan || this.behind.length > 0) await this.progress.join();
+  }
+
+  private async advance(): Promise<void> {
+    try {
+      await (this.needsScan ? this.scan() : this.lookUp());
+    } catch (error) {
+      if (!isFault(error, 'compacted')) throw error;
+      this.startOver();
+      await backOff(this.runtime, 0);
+    }
+    while (!this.needsScan && this.behind[0]?.changes.every(({ freed }) => freed)) this.apply(this.behind.shift()!);
+  }
+
+  private async scan(): Promise<void> {
+    const { runtime, etcd } = this;
+    this.needsScan = this.hasDamage = false;
+    this.isScanning = true;
+    const { lease, revision } = await patiently(runtime, () => holdHistory(etcd, this.node, LONGEST_SCAN_SECONDS));
+    // From here on the cache hears only of later changes, and knows the size of the device.
+    await this.cache.reached(revision);
     const [referenced, shared] = [new BlockBitmap(), new BlockBitmap()];
     referenced.add({ first: 0, count: LABEL_BLOCKS });
-    for await (const page of scan(this.runtime, this.etcd, EXTENTS, revision)) {
+    const reader = new KeyReader(runtime, etcd, { revision, pageKeys: SCAN_PAGE_KEYS, onRead: () => undefined });
+    for await (const page of reader.scan(under(EXTENTS))) {
       for (const extent of page) occupy(referenced, shared, this.blocksOf(extent));
     }
     [this.referenced, this.shared] = [referenced, shared];
     this.lastFreed = revision;
-    inBackground(this.releaseHistory(lease));
-    return revision;
+    this.behind = this.behind.filter((step) => step.revision > revision);
+    this.isScanning = false;
+    // What has changed meanwhile may need that history too.
+    inBackground(this.reached(this.cache.revision).then(() => patiently(runtime, () => etcd.revokeLease(lease))));
   }
 
-  private async releaseHistory(lease: LeaseId): Promise<void> {
-    await sleep(this.runtime, WATCH_STARTS_WITHIN_MS);
-    await patiently(this.runtime, () => this.etcd.revokeLease(lease));
+  /** Asks etcd what the oldest changes have replaced. */
+  private async lookUp(): Promise<void> {
+    const wanted: { change: Change; revision: Revision }[] = [];
+    for (const { revision, changes } of this.behind) {
+      for (const change of changes) if (!change.freed) wanted.push({ change, revision: (revision - 1) as Revision });
+      if (wanted.length >= READS_PER_TXN) break;
+    }
+    const reads = wanted.slice(0, READS_PER_TXN).map(({ change, revision }) => ({ ...get(change.key), revision }));
+    if (reads.length === 0) return;
+    const { results } = await patiently(this.runtime, () => this.etcd.txn(txn([], reads)));
+    results.forEach(({ found: [before] }, index) => {
+      wanted[index]!.change.freed = before ? this.blocksOf(before) : NO_BLOCKS;
+    });
   }
 
-  /** False if an extent that was left out for lying past the end of the device may lie on it now. */
-  private followSize(events: readonly WatchEvent[]): boolean {
-    const before = this.format;
-    this.format = grown(before, events.find(({ key }) => key === FORMAT)?.current);
-    return this.format === before || !this.hasDamage;
-  }
-
-  private apply(events: readonly WatchEvent[]): boolean {
-    if (events.some(({ current, previous }) => !previous && current?.version !== 1)) return false;
-    const freed = events.flatMap(({ previous }) => (previous ? this.blocksOf(previous) : []));
-    if (freed.some((run) => meets(this.shared, run))) return false;
-    for (const run of freed) this.referenced.delete(run);
-    if (freed.length > 0) this.lastFreed = events[0]!.revision;
-    for (const { current } of events) if (current) occupy(this.referenced, this.shared, this.blocksOf(current));
-    return true;
+  private apply({ revision, changes }: Step): void {
+    const { referenced, shared } = this;
+    if (changes.some(({ freed }) => meets(shared, freed!))) return this.startOver();
+    for (const { freed } of changes) {
+      referenced.delete(freed!);
+      if (freed!.count > 0) this.lastFreed = revision;
+    }
+    for (const { current } of changes) if (current) occupy(referenced, shared, this.blocksOf(current));
   }
 
   private blocksOf(extent: KeyValue): BlockRun {
     try {
-      return blocksOf(decodeExtent(extent, this.format.deviceBytes));
+      return blocksOf(decodeExtent(extent, this.cache.format.deviceBytes));
     } catch (error) {
       if (!(error instanceof FsError)) throw error;
       this.runtime.log.error(error.message);
       this.hasDamage = true;
-      return { first: 0, count: 0 };
+      return NO_BLOCKS;
     }
   }
 }

@@ -43,6 +43,24 @@ export const typeOf = ({ mode }: Pick<Inode, 'mode'>): FileType => (mode & TYPE_
 export const isDirectory = (inode: Pick<Inode, 'mode'>): boolean => typeOf(inode) === FileType.directory;
 export const isRegular = (inode: Pick<Inode, 'mode'>): boolean => typeOf(inode) === FileType.regular;
 
+/** Field by field, since V8 is many times slower at spreading objects of varying shapes. */
+export function changed(inode: Inode, changes: Partial<Inode>): Inode {
+  return {
+    ino: inode.ino,
+    size: changes.size ?? inode.size,
+    blocks: changes.blocks ?? inode.blocks,
+    mode: changes.mode ?? inode.mode,
+    nlink: changes.nlink ?? inode.nlink,
+    uid: changes.uid ?? inode.uid,
+    gid: changes.gid ?? inode.gid,
+    rdev: changes.rdev ?? inode.rdev,
+    blksize: inode.blksize,
+    atime: changes.atime ?? inode.atime,
+    mtime: changes.mtime ?? inode.mtime,
+    ctime: changes.ctime ?? inode.ctime,
+  };
+}
+
 export function encodeInode(inode: Inode): Buffer {
   const bytes = Buffer.allocUnsafe(RECORD_BYTES);
   writeInt64(bytes, inode.ino, 0);

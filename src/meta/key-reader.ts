@@ -16,7 +16,7 @@ import { lifetimeWithin, type Runtime } from '../runtime/runtime.js';
 import { holdHistory } from './history.js';
 import { HEAD } from './keys.js';
 
-const READS_PER_TXN = 128;
+export const READS_PER_TXN = 128;
 const SNAPSHOT_PAGE_KEYS = 10_000;
 /** Keeps a page of values of up to 64 KiB within 16 MiB. */
 const LARGE_VALUES_PAGE_KEYS = 250;

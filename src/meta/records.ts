@@ -1,7 +1,8 @@
 import type { Key, KeyValue } from '../etcd/etcd.js';
 import { messageOf, printable } from '../runtime/refusal.js';
 import { BLOCK_BYTES } from '../storage/blocks.js';
-import type { Extent, StoredExtent } from '../storage/extent-map.js';
+import { extentOf, type Extent, type StoredExtent } from '../storage/extent-map.js';
+import { endOf } from '../storage/spans.js';
 import { FsError } from './fs-error.js';
 import type { Ino } from './keys.js';
 import type { Timestamp } from './timestamp.js';
@@ -10,7 +11,8 @@ import type { Timestamp } from './timestamp.js';
 
 const WORD = 2 ** 32;
 const TIME_BYTES = 12;
-const EXTENT = /^(\d+),(\d+),(\d+),(\d+),(\d+),(.*)$/s;
+const ZERO = 0x30;
+const COMMA = 0x2c;
 
 export const EMPTY = Buffer.alloc(0);
 
@@ -87,7 +89,11 @@ export function encodeExtent({ offset, diskOffset, length, generation, sequence,
   return Buffer.from(`${offset},${diskOffset},${length},${generation},${sequence},${node}`);
 }
 
-export const chunkOf = (key: Key): number => Number(key.slice(key.indexOf('/') + 1));
+/** NaN unless the key spells it as a writer would, so that no two keys have one chunk. */
+export function chunkOf(key: Key): number {
+  const digits = key.slice(key.indexOf('/') + 1);
+  return `${Number(digits)}` === digits ? Number(digits) : NaN;
+}
 
 /** `deviceBytes` bounds where the extent may lie. */
 export function decodeExtent(stored: KeyValue, deviceBytes: number): StoredExtent {
@@ -101,13 +107,19 @@ export function decodeExtent(stored: KeyValue, deviceBytes: number): StoredExten
 
 /** An extent, wherever it claims to lie. */
 export function parseExtent({ key, value, revision }: KeyValue): StoredExtent {
-  const fields = EXTENT.exec(value.toString());
-  if (!fields) throw new Error('not five numbers and a node');
-  const numbers = fields.slice(1, 6).map(Number) as [number, number, number, number, number];
-  const [offset, diskOffset, length, generation, sequence] = numbers;
+  let at = 0;
+  const number = (): number => {
+    const start = at;
+    let sum = 0;
+    for (let digit; (digit = value[at]! - ZERO) >= 0 && digit <= 9; at++) sum = sum * 10 + digit;
+    if (at === start || value[at++] !== COMMA) throw new Error('not five numbers and a node');
+    return sum;
+  };
+  const span = { offset: number(), diskOffset: number(), length: number() };
+  const origin = { generation: number(), sequence: number(), node: value.toString('utf8', at) };
   const chunk = chunkOf(key);
-  if (![chunk, offset + length, generation, sequence].every(Number.isSafeInteger))
+  if (![chunk, endOf(span), origin.generation, origin.sequence].every(Number.isSafeInteger))
     throw new Error('a number is too large');
-  if (length === 0) throw new Error('it has no length');
-  return { offset, diskOffset, length, generation, sequence, node: fields[6]!, chunk, stamp: revision };
+  if (span.length === 0) throw new Error('it has no length');
+  return extentOf(span, origin, chunk, revision);
 }

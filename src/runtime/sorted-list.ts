@@ -1,9 +1,9 @@
 import assert from 'node:assert';
 
-const PAGE_ITEMS = 512;
+const PAGE_ITEMS = 128;
 
 /** The index of the first item that `reached` accepts. It must accept every item after that one too. */
-function search<T>(items: readonly T[], reached: (item: T) => boolean): number {
+export function search<T>(items: readonly T[], reached: (item: T) => boolean): number {
   let low = 0;
   let high = items.length;
   while (low < high) {
@@ -49,6 +49,20 @@ export class SortedList<T> {
       const page = this.pages[index]!;
       for (let at = index === first ? search(page, reached) : 0; at < page.length; at++) yield page[at]!;
     }
+  }
+
+  /** Up to `limit` items from the first that `reached` accepts, for as long as `goesOn` does. */
+  takeWhile(reached: (item: T) => boolean, goesOn: (item: T) => boolean, limit: number): T[] {
+    const items: T[] = [];
+    const first = this.pageOf(reached);
+    for (let index = first; index < this.pages.length; index++) {
+      const page = this.pages[index]!;
+      for (let at = index === first ? search(page, reached) : 0; at < page.length; at++) {
+        if (items.length === limit || !goesOn(page[at]!)) return items;
+        items.push(page[at]!);
+      }
+    }
+    return items;
   }
 
   /** The item that has `count` others after it. */

@@ -1,5 +1,6 @@
+import { search } from '../runtime/sorted-list.js';
 import { blockCeil, blockFloor, blocksOf } from './blocks.js';
-import type { Extent, ExtentMap, Writer } from './extent-map.js';
+import { extentOf, type Extent, type ExtentMap, type Writer } from './extent-map.js';
 import { endOf, slice, without, type Span } from './spans.js';
 
 /** About the most keys that one edit changes. Larger work takes several, each leaving a sound file. */
@@ -21,6 +22,7 @@ export interface ExtentEdit {
 export function overwrite(map: ExtentMap, spans: Iterable<Span>, writer: Writer, arenaBytes: number): ExtentEdit {
   const before = new Set<Extent>();
   const fresh: Extent[] = [];
+  const origin = { node: writer.node, generation: writer.generation, sequence: map.nextSequence };
   for (const whole of spans) {
     const room = EDIT_KEYS - before.size - 2 * fresh.length;
     if (room < LEAST_ROOM) break;
@@ -28,11 +30,10 @@ export function overwrite(map: ExtentMap, spans: Iterable<Span>, writer: Writer,
     const touched = map.touching(whole.offset - 1, blockCeil(endOf(whole)) + 1, room);
     const stop =
       touched.length < room ? Infinity : Math.max(blockFloor(touched.at(-1)!.offset), blockCeil(whole.offset + 1));
-    const { offset, diskOffset, length } = slice(whole, 0, stop);
+    const span = slice(whole, 0, stop);
     for (const extent of touched) before.add(extent);
-    const { node, generation } = writer;
-    fresh.push({ offset, diskOffset, length, node, generation, sequence: map.nextSequence, chunk: NO_CHUNK });
-    if (length < whole.length) break;
+    fresh.push(extentOf(span, origin, NO_CHUNK));
+    if (span.length < whole.length) break;
   }
   const after = [...before].flatMap((extent) => remnants(extent, fresh)).concat(fresh);
   after.sort((a, b) => a.offset - b.offset);
@@ -50,7 +51,7 @@ export function overwrite(map: ExtentMap, spans: Iterable<Span>, writer: Writer,
 export function truncate(map: ExtentMap, size: number): ExtentEdit {
   const reached = Math.max(size, map.startOfLast(EDIT_KEYS));
   const before = map.touching(reached, Infinity);
-  const after = before.flatMap((extent) => without(extent, reached, Infinity));
+  const after = before.flatMap((extent) => piecesOutside(extent, reached, Infinity));
   return difference(map, new Set(before), after, reached);
 }
 
@@ -59,18 +60,22 @@ export function punch(map: ExtentMap, start: number, end: number): ExtentEdit {
   const first = map.touching(start, end, EDIT_KEYS);
   const reached = first.length < EDIT_KEYS ? end : Math.max(blockFloor(first.at(-1)!.offset), blockCeil(start + 1));
   const before = map.touching(start, reached);
-  const after = before.flatMap((extent) => without(extent, start, reached));
+  const after = before.flatMap((extent) => piecesOutside(extent, start, reached));
   return difference(map, new Set(before), after, reached);
 }
 
-/** What is left of `extent` beside the blocks of `fresh`. Each piece keeps its sequence. */
+/** Each piece keeps the extent's sequence. If nothing is cut, it is the very same extent. */
+function piecesOutside(extent: Extent, start: number, end: number): Extent[] {
+  if (end <= extent.offset || endOf(extent) <= start) return [extent];
+  return without(extent, start, end).map((piece) => extentOf(piece, extent, extent.chunk));
+}
+
+/** What is left of `extent` beside the blocks of `fresh`. */
 function remnants(extent: Extent, fresh: readonly Span[]): Extent[] {
   const pieces = [extent];
-  for (const span of fresh) {
-    if (span.offset >= endOf(extent) || pieces.length === 0) break;
-    if (blockCeil(endOf(span)) > extent.offset)
-      pieces.push(...without(pieces.pop()!, span.offset, blockCeil(endOf(span))));
-  }
+  const first = search(fresh, (span) => blockCeil(endOf(span)) > extent.offset);
+  for (let at = first, span; (span = fresh[at]) && span.offset < endOf(extent) && pieces.length > 0; at++)
+    pieces.push(...piecesOutside(pieces.pop()!, span.offset, blockCeil(endOf(span))));
   return pieces;
 }
 
@@ -86,13 +91,8 @@ function merged(extents: readonly Extent[], sequence: number, arenaBytes: number
       continue;
     }
     const chunk = last.chunk === NO_CHUNK ? next.chunk : last.chunk;
-    result[result.length - 1] = {
-      ...newer,
-      chunk,
-      offset: last.offset,
-      diskOffset: last.diskOffset,
-      length: last.length + next.length,
-    };
+    const span = { offset: last.offset, diskOffset: last.diskOffset, length: last.length + next.length };
+    result[result.length - 1] = extentOf(span, newer, chunk);
   }
   return result;
 }
@@ -109,7 +109,7 @@ function difference(
   for (const extent of before) blockCount -= blocksOf(extent).count;
   for (const extent of after) {
     blockCount += blocksOf(extent).count;
-    if (!unused.delete(extent.chunk)) put.push({ ...extent, chunk: nextChunk++ });
+    if (!unused.delete(extent.chunk)) put.push(extentOf(extent, extent, nextChunk++));
     else if (!before.has(extent)) put.push(extent);
   }
   return { put, deletedChunks: [...unused], blockCount, reached };

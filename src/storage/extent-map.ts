@@ -1,5 +1,5 @@
 import { blocksOf } from './blocks.js';
-import { endOf, slice, SpanList, type Layer, type Span, type StampedSpan } from './spans.js';
+import { endOf, slice, SpanLayer, SpanList, type Layer, type Span, type StampedSpan } from './spans.js';
 
 export interface Writer {
   readonly node: string;
@@ -15,6 +15,16 @@ export interface Extent extends Span, Writer {
 
 /** Its stamp is a revision of its key. */
 export type StoredExtent = Extent & StampedSpan;
+
+/** Every extent is made here, field by field: V8 is many times slower at spreading objects of varying shapes. */
+export function extentOf(
+  { offset, diskOffset, length }: Span,
+  { node, generation, sequence }: Omit<Extent, keyof Span | 'chunk'>,
+  chunk: number,
+  stamp = 0,
+): StoredExtent {
+  return { offset, diskOffset, length, node, generation, sequence, chunk, stamp };
+}
 
 /** The published extents of one file. */
 export class ExtentMap implements Layer {
@@ -32,6 +42,10 @@ export class ExtentMap implements Layer {
 
   get hasOverlaps(): boolean {
     return this.overlapping.size > 0;
+  }
+
+  get(chunk: number): StoredExtent | undefined {
+    return this.byChunk.get(chunk);
   }
 
   add(extent: StoredExtent): void {
@@ -61,9 +75,9 @@ export class ExtentMap implements Layer {
     return [...extents, ...others].sort((a, b) => a.offset - b.offset).slice(0, limit);
   }
 
-  within(start: number, end: number): StoredExtent[] {
+  within(start: number, end: number): StampedSpan[] {
     if (!this.hasOverlaps) return this.apart.within(start, end);
-    const shown = new SpanList<StoredExtent>();
+    const shown = new SpanLayer();
     for (const extent of this.touching(start, end).sort((a, b) => a.sequence - b.sequence)) {
       shown.cut(extent.offset, endOf(extent));
       shown.add(slice(extent, start, end));

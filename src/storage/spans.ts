@@ -11,22 +11,21 @@ export interface Span {
 export interface StampedSpan extends Span {
   readonly stamp: number;
   /** The extents of one commit share a stamp. */
-  readonly chunk?: number;
+  readonly chunk?: number | undefined;
 }
 
 export const endOf = (span: Span): number => span.offset + span.length;
 
 /** The part of `span` inside [start, end), which it must overlap. */
-export function slice<T extends Span>(span: T, start: number, end: number): T {
-  if (start <= span.offset && endOf(span) <= end) return span;
+export function slice(span: Span & Partial<StampedSpan>, start: number, end: number): StampedSpan {
   const offset = Math.max(start, span.offset);
   const length = Math.min(end, endOf(span)) - offset;
-  return { ...span, offset, length, diskOffset: span.diskOffset + offset - span.offset };
+  const { stamp = 0, chunk } = span;
+  return { offset, diskOffset: span.diskOffset + offset - span.offset, length, stamp, chunk };
 }
 
-/** The parts of `span` outside [start, end). */
-export function without<T extends Span>(span: T, start: number, end: number): T[] {
-  if (end <= span.offset || endOf(span) <= start) return [span];
+/** The parts of `span` outside [start, end), which it must overlap. */
+export function without(span: Span, start: number, end: number): StampedSpan[] {
   const parts = span.offset < start ? [slice(span, 0, start)] : [];
   if (end < endOf(span)) parts.push(slice(span, end, Infinity));
   return parts;
@@ -39,15 +38,17 @@ export interface Layer {
 
 /** What shows of [start, end) when each layer hides those after it. Gaps are holes. */
 export function visible(layers: readonly Layer[], start: number, end: number): StampedSpan[] {
-  const [top, ...below] = layers;
-  if (!top || start >= end) return [];
   const spans: StampedSpan[] = [];
-  let at = start;
-  for (const span of top.within(start, end)) {
-    spans.push(...visible(below, at, span.offset), span);
-    at = endOf(span);
-  }
-  spans.push(...visible(below, at, end));
+  const look = (depth: number, from: number, to: number): void => {
+    if (depth === layers.length || from >= to) return;
+    for (const span of layers[depth]!.within(from, to)) {
+      look(depth + 1, from, span.offset);
+      spans.push(span);
+      from = endOf(span);
+    }
+    look(depth + 1, from, to);
+  };
+  look(0, start, end);
   return spans;
 }
 
@@ -65,20 +66,22 @@ export class SpanList<T extends StampedSpan> extends SortedList<T> implements La
 
   /** The first `limit` spans that have a byte in [start, end), whole. */
   touching(start: number, end: number, limit = Infinity): T[] {
-    const spans: T[] = [];
-    for (const span of this.from((other) => endOf(other) > start)) {
-      if (span.offset >= end || spans.length >= limit) break;
-      spans.push(span);
-    }
-    return spans;
+    return this.takeWhile(
+      (span) => endOf(span) > start,
+      (span) => span.offset < end,
+      limit,
+    );
   }
 
-  within(start: number, end: number): T[] {
+  within(start: number, end: number): StampedSpan[] {
     return this.touching(start, end).map((span) => slice(span, start, end));
   }
+}
 
+/** A list whose spans may be cut. */
+export class SpanLayer extends SpanList<StampedSpan> {
   /** Removes [start, end) and returns what lay there. */
-  cut(start: number, end: number): T[] {
+  cut(start: number, end: number): StampedSpan[] {
     return this.touching(start, end).map((span) => {
       this.delete(span);
       for (const part of without(span, start, end)) this.add(part);

@@ -46,9 +46,7 @@ for (const [kind, etcd] of Object.entries(kinds)) {
   function watch(t, request) {
     const events = [];
     const stop = new AbortController();
-    const ended = etcd
-      .watch({ withPrevious: false, ...request }, (more) => events.push(...more), stop.signal)
-      .catch((error) => error);
+    const ended = etcd.watch(request, (more) => events.push(...more), stop.signal).catch((error) => error);
     cleanup(t, () => (stop.abort(), ended));
     return { ended, first: (count) => eventually('events', () => events.length >= count && events) };
   }
@@ -153,15 +151,22 @@ for (const [kind, etcd] of Object.entries(kinds)) {
       assert(await holds(nothingUnder('f/')));
     });
 
-    test('a watch starts at its revision, inclusive, and tells what was there before', async (t) => {
+    test('a watch starts at its revision, inclusive', async (t) => {
       await commit(set('g/a', '0'));
       const from = await commit(set('g/a', '1'), set('g/b', '2'), set('h'));
-      const watching = watch(t, { ...under('g/'), from, withPrevious: true });
+      const watching = watch(t, { ...under('g/'), from });
       await commit(removeUnder('g/'));
       const seen = (await watching.first(4)).map(
-        ({ key, revision, current, previous }) => `${revision - from} ${key} ${previous?.value} ${current?.value}`,
+        ({ key, revision, current }) => `${revision - from} ${key} ${current?.value}`,
       );
-      assert.deepEqual(seen, ['0 g/a 0 1', '0 g/b undefined 2', '1 g/a 1 undefined', '1 g/b 2 undefined']);
+      assert.deepEqual(seen, ['0 g/a 1', '0 g/b 2', '1 g/a undefined', '1 g/b undefined']);
+      const past = await etcd.txn(
+        txn(
+          [],
+          [from - 1, from].map((revision) => ({ ...get('g/a'), revision })),
+        ),
+      );
+      assert.deepEqual(past.results.flatMap(texts), ['g/a=0', 'g/a=1']);
     });
 
     test('compaction takes all before its revision', async (t) => {

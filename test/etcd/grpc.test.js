@@ -72,7 +72,7 @@ async function relay(t, port) {
 }
 
 const watch = (client, deliver = () => {}, { signal } = new AbortController()) =>
-  client.watch({ ...EVERY_KEY, from: 1, withPrevious: false }, deliver, signal);
+  client.watch({ ...EVERY_KEY, from: 1 }, deliver, signal);
 
 test('messages come out whole however the chunks fall', () => {
   const messages = [0, 1, 300, 0, 5, 40].map((length, index) => Buffer.alloc(length, index + 1));

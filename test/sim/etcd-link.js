@@ -65,6 +65,7 @@ export function linkTo(server, timers, line) {
     } finally {
       stop?.();
       stop = undefined;
+      signal.removeEventListener('abort', broken);
     }
   }
 

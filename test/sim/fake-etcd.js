@@ -45,13 +45,11 @@ export class FakeEtcd {
   watch(request, deliver) {
     if (request.from < this.#compacted) throw new EtcdError('compacted', 'the watch is behind compaction');
     const observer = (events) => {
-      const knowsPrevious = request.withPrevious && events[0].revision > this.#compacted;
       // Before 3.4.36, etcd loses the deletes of the revision that it was compacted to.
       const shown = events.filter(
         ({ key, current, revision }) => inRange(request, key) && (current || revision !== this.#compacted),
       );
-      if (shown.length > 0)
-        deliver(shown.map((event) => ({ ...event, previous: knowsPrevious ? event.previous : undefined })));
+      if (shown.length > 0) deliver(shown);
     };
     this.#log.slice(Math.max(0, request.from - 2)).forEach(observer);
     this.observers.add(observer);

@@ -13,12 +13,14 @@ import { EVERY_KEY, get, getUnder } from '../../etcd/requests.js';
 import { Rounds } from '../../runtime/rounds.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { backOff } from '../../runtime/waiting.js';
+import type { Span } from '../../storage/spans.js';
 import { grown, type Format } from '../format.js';
 import { noneIfRefused } from '../fs-error.js';
 import { decodeInode } from '../inode.js';
 import * as keys from '../keys.js';
 import type { Ino } from '../keys.js';
 import { Miss, type Evictable } from './bounded-map.js';
+import type { ExtentIndex } from './extent-index.js';
 import { KeyCache } from './key-cache.js';
 import { RangeCache } from './range-cache.js';
 import { Table } from './table.js';
@@ -67,8 +69,9 @@ export class Cache {
   /** For the first try of every read. */
   private readonly view: View;
   private readonly tables = new Map<Key, Table>(TABLE_FAMILIES.map((family) => [family, new Table()]));
-  private readonly barriers = new Rounds(() => this.reachHead());
+  private readonly barriers = new Rounds(() => this.catchUp());
   private readonly startOverListeners: (() => void)[] = [];
+  private readonly changeListeners: ((events: readonly WatchEvent[]) => void)[] = [];
   private shown = ABSENT;
 
   constructor(
@@ -93,7 +96,6 @@ export class Cache {
     });
     this.feed = new Feed(runtime, etcd, {
       range: EVERY_KEY,
-      withPrevious: false,
       reload: () => this.reload(),
       apply: (events, at) => this.apply(events, at),
     });
@@ -125,7 +127,12 @@ export class Cache {
     this.startOverListeners.push(listener);
   }
 
-  /** Afterwards the cache shows all that etcd held at the call. Resolves to the revision of the last commit. */
+  /** `listener` hears the events of each revision while the cache still shows the one before. */
+  beforeChange(listener: (events: readonly WatchEvent[]) => void): void {
+    this.changeListeners.push(listener);
+  }
+
+  /** Afterwards the cache shows all that etcd held at the call. Resolves to that revision. */
   barrier(): Promise<Revision> {
     return this.barriers.join();
   }
@@ -157,6 +164,11 @@ export class Cache {
     } catch (error) {
       return error instanceof Miss ? undefined : noneIfRefused(error);
     }
+  }
+
+  /** The extent under a key, if the cache has it with no load. */
+  extentAtHand(key: Key): Span | undefined {
+    return (this.sources.ranges.peek(keys.groupOf(key)) as ExtentIndex | undefined)?.at(key);
   }
 
   /** Whether the cache knows, with no load, that an inode has lost its last name and its last holder. */
@@ -204,11 +216,10 @@ export class Cache {
     return (await patiently(this.runtime, () => this.etcd.get(request))).found.length > count;
   }
 
-  private async reachHead(): Promise<Revision> {
-    const { revision, found } = await patiently(this.runtime, () => this.etcd.get(get(keys.HEAD)));
-    // Not just the revision of `head`, which the expiry of a lease does not move.
+  private async catchUp(): Promise<Revision> {
+    const { revision } = await patiently(this.runtime, () => this.etcd.get(get(keys.HEAD)));
     await this.feed.reached(revision);
-    return found[0]?.revision ?? ABSENT;
+    return revision;
   }
 
   private async reload(): Promise<Revision> {
@@ -229,8 +240,9 @@ export class Cache {
     return revision;
   }
 
-  private apply(events: readonly WatchEvent[], revision: Revision): true {
+  private apply(events: readonly WatchEvent[], revision: Revision): void {
     const { keys: single, ranges } = this.sources;
+    for (const listener of this.changeListeners) listener(events);
     this.shown = revision;
     const families = events.map(({ key }) => keys.familyOf(key));
     events.forEach((event, index) => {
@@ -241,7 +253,6 @@ export class Cache {
     ranges.apply(events);
     events.forEach(({ key, current }, index) => this.tables.get(families[index]!)?.apply(key, current));
     this.sweep();
-    return true;
   }
 
   /** A new directory is empty, so creates in it need not ask etcd whether their names are free. */

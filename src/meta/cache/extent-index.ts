@@ -1,5 +1,5 @@
 import type { Key } from '../../etcd/etcd.js';
-import { ExtentMap, type StoredExtent } from '../../storage/extent-map.js';
+import { ExtentMap, extentOf, type StoredExtent } from '../../storage/extent-map.js';
 import type { Format } from '../format.js';
 import { chunkOf, decodeExtent } from '../records.js';
 import type { Change, Index } from './range-cache.js';
@@ -21,6 +21,10 @@ export class ExtentIndex implements Index {
     return this.extents;
   }
 
+  at(key: Key): StoredExtent | undefined {
+    return this.extents.get(chunkOf(key));
+  }
+
   apply(changes: readonly Change[]): void {
     // The old extents go first, or those that take their place would seem to overlap them.
     const earlier = changes.map(({ key }) => this.extents.delete(chunkOf(key)));
@@ -39,5 +43,5 @@ export class ExtentIndex implements Index {
 /** An extent that has only grown has freed nothing, so reads of it need not start again with every append. */
 function succeeding(old: StoredExtent | undefined, extent: StoredExtent): StoredExtent {
   const grew = old?.offset === extent.offset && old.diskOffset === extent.diskOffset && old.length <= extent.length;
-  return grew ? { ...extent, stamp: old.stamp } : extent;
+  return grew ? extentOf(extent, extent, extent.chunk, old.stamp) : extent;
 }

@@ -2,7 +2,7 @@ import { ABSENT, type Key, type Revision } from '../../etcd/etcd.js';
 import type { ExtentMap } from '../../storage/extent-map.js';
 import type { Format } from '../format.js';
 import { FsError } from '../fs-error.js';
-import { decodeInode, isDirectory, type Inode } from '../inode.js';
+import { changed, decodeInode, isDirectory, type Inode } from '../inode.js';
 import * as keys from '../keys.js';
 import { ROOT_INO, type Ino, type Name } from '../keys.js';
 import { decodeDirectoryTimes, decodeIno, decodeUint64, type DirectoryTimes } from '../records.js';
@@ -85,7 +85,7 @@ export class View {
     const times = isDirectory(value) ? this.directoryTimes(ino) : undefined;
     if (!times) return value;
     // By revision and not by time, so that every change shows even if the clocks of two nodes disagree.
-    return { ...value, mtime: times.value.mtime, ctime: revision > times.revision ? value.ctime : times.value.ctime };
+    return changed(value, revision > times.revision ? { mtime: times.value.mtime } : times.value);
   }
 
   parent(directory: Ino): Entry {

@@ -3,7 +3,7 @@ import { BLOCK_BYTES } from '../../storage/blocks.js';
 import type { ExtentEdit } from '../../storage/extent-edit.js';
 import type { Stored } from '../cache/key-cache.js';
 import { FsError } from '../fs-error.js';
-import { encodeInode, isDirectory, isRegular, MAX_LINKS, SECTOR_BYTES, type Inode } from '../inode.js';
+import { changed, encodeInode, isDirectory, isRegular, MAX_LINKS, SECTOR_BYTES, type Inode } from '../inode.js';
 import * as keys from '../keys.js';
 import { combine, type Plan } from '../plan.js';
 import { encodeDirectoryTimes, encodeExtent } from '../records.js';
@@ -12,7 +12,7 @@ import type { Timestamps } from '../timestamp.js';
 /** Rewrites a record, unless someone else has since it was read. */
 export function planInode({ value, revision }: Stored<Inode>, changes: Partial<Inode>): Plan {
   const key = keys.inode(value.ino);
-  return { checks: [unchanged(key, revision)], writes: [put(key, encodeInode({ ...value, ...changes }))] };
+  return { checks: [unchanged(key, revision)], writes: [put(key, encodeInode(changed(value, changes)))] };
 }
 
 export function planLinks(inode: Stored<Inode>, added: number, timestamps: Timestamps): Plan {
