@@ -55,9 +55,11 @@ export class InodeLocks {
   onChange: (ino: Ino) => void = () => undefined;
   private readonly waiters = new Map<Ino, Waiter>();
   private readonly table: LockTable;
+  private readonly writtenByPeers = new Set<Ino>();
   private readonly unwanted: Key[] = [];
   private readonly releases = new Rounds(() => this.releaseUnwanted());
   private readonly holder: Buffer;
+  private readonly leaseText: string;
   private acquisitions = 0;
 
   constructor(
@@ -66,7 +68,11 @@ export class InodeLocks {
     private readonly session: Session,
   ) {
     this.holder = Buffer.from(session.node);
-    this.table = new LockTable(store.cache, (ino) => {
+    this.leaseText = `${session.lease}`;
+    this.table = new LockTable(store.cache, (ino, claims) => {
+      const isPeers = claims.some((claim) => claim.kind === 'exclusive' && !this.isOwn(claim));
+      if (isPeers) this.writtenByPeers.add(ino);
+      else this.writtenByPeers.delete(ino);
       this.waiters.get(ino)?.bell.ring();
       this.onChange(ino);
     });
@@ -82,7 +88,7 @@ export class InodeLocks {
 
   /** Whether another run may have changes to the inode that etcd does not show. */
   hasForeignWriter(ino: Ino): boolean {
-    return this.table.of(ino).some((claim) => claim.kind === 'exclusive' && !this.isOwn(claim));
+    return this.writtenByPeers.has(ino);
   }
 
   /** A lock that is not taken yet. No two share a key. */
@@ -90,15 +96,14 @@ export class InodeLocks {
     return {
       ino,
       mode,
-      key: keys.lock(ino, mode, `${this.session.lease}-${++this.acquisitions}`),
+      key: keys.lock(ino, mode, `${this.leaseText}-${++this.acquisitions}`),
       securedMs: Infinity,
     };
   }
 
-  /** What takes the lock, alone or riding another plan. */
-  plan({ ino, mode, key }: InodeLock): Plan {
-    const rivals = mode === 'exclusive' ? keys.locks(ino) : keys.locksOfMode(ino, 'exclusive');
-    return { checks: [nothingUnder(rivals)], writes: [put(key, this.holder, this.session.lease)] };
+  /** Puts the lock's key. That is enough beside the create of its inode, since no lock is taken on a missing one. */
+  planKey({ key }: InodeLock): Plan {
+    return { checks: [], writes: [put(key, this.holder, this.session.lease)] };
   }
 
   /** Waits its turn among the nodes. A run asks for one lock on an inode at a time. */
@@ -128,7 +133,7 @@ export class InodeLocks {
     for (let pleadedMs = 0; pleadedMs < PLEAD_FOR_MS; pleadedMs += PLEAD_EVERY_MS) {
       await sleep(this.runtime, PLEAD_EVERY_MS);
       if (!this.holds(lock)) return;
-      await this.store.attempt({ checks: [present(lock.key)], writes: this.plan(lock).writes });
+      await this.store.attempt({ checks: [present(lock.key)], writes: this.planKey(lock).writes });
     }
   }
 
@@ -149,8 +154,10 @@ export class InodeLocks {
     // The place in the queue must last until the lock is taken, or the wait before it proves nothing.
     const want = this.ownWant(lock.ino);
     if (!want) lock.securedMs = Infinity;
-    const checks = [present(keys.inode(lock.ino)), ...(want ? [unchanged(want.key, want.revision)] : [])];
-    const { applied } = await store.attempt(combine(this.plan(lock), { checks, writes: [remove(wantKey)] }));
+    const rivals = lock.mode === 'exclusive' ? keys.locks(lock.ino) : keys.locksOfMode(lock.ino, 'exclusive');
+    const checks = [nothingUnder(rivals), present(keys.inode(lock.ino))];
+    if (want) checks.push(unchanged(want.key, want.revision));
+    const { applied } = await store.attempt(combine(this.planKey(lock), { checks, writes: [remove(wantKey)] }));
     return applied;
   }
 

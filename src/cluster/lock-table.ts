@@ -20,7 +20,7 @@ export class LockTable {
 
   constructor(
     cache: Cache,
-    private readonly onChange: (ino: Ino) => void,
+    private readonly onChange: (ino: Ino, claims: readonly Claim[]) => void,
   ) {
     cache.table(keys.LOCKS).follow((key, current) => this.apply(key, current));
     cache.table(keys.LOCK_WANTS).follow((key, current) => this.apply(key, current));
@@ -31,15 +31,19 @@ export class LockTable {
   }
 
   private apply(key: Key, current: KeyValue | undefined): void {
-    const [number, mode] = keys.partsOf(key);
-    const ino = Number(number) as Ino;
+    const slash = key.indexOf('/');
+    const ino = Number(key.slice(key.indexOf(':') + 1, slash)) as Ino;
     const claims = this.of(ino).filter((claim) => claim.key !== key);
     if (current) {
-      const kind = key.startsWith(keys.LOCK_WANTS) ? 'want' : mode === 'shared' ? 'shared' : 'exclusive';
+      const kind = key.startsWith(keys.LOCK_WANTS)
+        ? 'want'
+        : key.startsWith('/shared/', slash)
+          ? 'shared'
+          : 'exclusive';
       claims.push({ key, kind, node: current.value.toString(), lease: current.lease, revision: current.revision });
     }
     if (claims.length > 0) this.claims.set(ino, claims);
     else this.claims.delete(ino);
-    this.onChange(ino);
+    this.onChange(ino, claims);
   }
 }

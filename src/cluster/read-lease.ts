@@ -56,9 +56,8 @@ export class ReadLease {
   }
 
   /** Afterwards the cache shows all that any node acknowledged before the call. Undefined if it does already. */
-  current(): Promise<void> | undefined {
+  current(nowMs = this.runtime.clock.monotonicMs()): Promise<void> | undefined {
     const { clock } = this.runtime;
-    const nowMs = clock.monotonicMs();
     if (nowMs - this.usedMs >= IDLE_MS) this.bell.ring();
     this.usedMs = nowMs;
     const leftMs = Math.min(this.endsMs.monotonic - nowMs, this.endsMs.wall - clock.wallMs());

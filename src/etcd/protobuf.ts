@@ -4,6 +4,8 @@ const DELIMITED = 2;
 const FIXED_32 = 5;
 const LONGEST_VARINT = 10;
 const FIRST_CAPACITY_BYTES = 1024;
+/** Up to this, a loop is quicker than a call into the runtime. */
+const MOST_LOOPED_BYTES = 64;
 
 /** Writes a message from its end to its start, so that each nested message's length is known when it is needed. */
 export class ProtoWriter {
@@ -32,8 +34,10 @@ export class ProtoWriter {
     if (value === undefined) return;
     const { mark } = this;
     const start = this.reserve(value.length);
-    if (typeof value === 'string') this.buffer.write(value, start, 'latin1');
-    else this.buffer.set(value, start);
+    const { buffer } = this;
+    if (typeof value !== 'string') buffer.set(value, start);
+    else if (value.length > MOST_LOOPED_BYTES) buffer.write(value, start, 'latin1');
+    else for (let index = 0; index < value.length; index++) buffer[start + index] = value.charCodeAt(index);
     this.nest(field, mark);
   }
 
@@ -44,6 +48,11 @@ export class ProtoWriter {
   }
 
   private varint(value: number): void {
+    if (value < 128) {
+      const at = this.reserve(1);
+      this.buffer[at] = value;
+      return;
+    }
     let length = 1;
     for (let limit = 128; value >= limit; limit *= 128) length++;
     let at = this.reserve(length);
@@ -90,7 +99,10 @@ export class ProtoReader {
 
   /** Exact up to 2^53. */
   integer(): number {
-    return this.digits(LONGEST_VARINT);
+    const first = this.buffer[this.at]!;
+    if (first >= 128 || this.at >= this.end) return this.digits(LONGEST_VARINT);
+    this.at++;
+    return first;
   }
 
   bigInteger(): bigint {
@@ -111,7 +123,8 @@ export class ProtoReader {
   nested<T>(read: (reader: this) => T): T {
     const outerEnd = this.end;
     const start = this.advance(this.integer());
-    [this.at, this.end] = [start, this.at];
+    this.end = this.at;
+    this.at = start;
     const value = read(this);
     this.end = outerEnd;
     return value;

@@ -11,13 +11,13 @@ export const absent = (key: Key): Check => ({ key, is: 'absent' });
 export const present = (key: Key): Check => ({ key, is: 'present' });
 export const unchanged = (key: Key, revision: Revision): Check => ({ key, is: 'at', revision });
 /** etcd reads the whole range to decide this, and stalls meanwhile. Look first if it may be large. */
-export const nothingUnder = (prefix: Key): Check => ({ ...under(prefix), is: 'absent' });
+export const nothingUnder = (prefix: Key): Check => ({ key: prefix, end: under(prefix).end, is: 'absent' });
 
 export const get = (key: Key): Get => ({ op: 'get', key });
 export const getUnder = (prefix: Key): Get => ({ op: 'get', ...under(prefix) });
 export const put = (key: Key, value: Buffer, lease?: LeaseId): Put => ({ op: 'put', key, value, lease });
 export const remove = (key: Key): Delete => ({ op: 'delete', key });
-export const removeUnder = (prefix: Key): Delete => ({ op: 'delete', ...under(prefix) });
+export const removeUnder = (prefix: Key): Delete => ({ op: 'delete', key: prefix, end: under(prefix).end });
 
 export function txn(checks: readonly Check[], success: readonly Operation[], failure: readonly Operation[] = []): Txn {
   return { op: 'txn', checks, success, failure };

@@ -24,6 +24,7 @@ const Target = { created: 1, modified: 2, value: 3 } as const;
 const OPERATION_FIELD = { get: 1, put: 2, delete: 3, txn: 4 } as const;
 const NO_VALUE = Buffer.alloc(0);
 const NOTHING_FOUND = { found: [], succeeded: true } as const;
+const REFUSED = { found: [], succeeded: false } as const;
 
 export interface Method<Request, Response> extends Codec<Request, Response> {
   readonly path: string;
@@ -191,11 +192,21 @@ function readTxnResult(from: ProtoReader): TxnResult {
   return result;
 }
 
+/** Of a nested transaction, only whether it succeeded. */
+function readVerdict(from: ProtoReader): boolean {
+  let succeeded = false;
+  for (let field; (field = from.next());) {
+    if (field === 2) succeeded = from.integer() !== 0;
+    else from.skip();
+  }
+  return succeeded;
+}
+
 function readOperationResult(from: ProtoReader): TxnResult['results'][number] {
   let result: TxnResult['results'][number] = NOTHING_FOUND;
   for (let field; (field = from.next());) {
     if (field === OPERATION_FIELD.get) result = { found: from.nested(readPage).found, succeeded: true };
-    else if (field === OPERATION_FIELD.txn) result = { found: [], succeeded: from.nested(readTxnResult).succeeded };
+    else if (field === OPERATION_FIELD.txn) result = from.nested(readVerdict) ? NOTHING_FOUND : REFUSED;
     else from.skip();
   }
   return result;

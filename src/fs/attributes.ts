@@ -3,10 +3,11 @@ import type { View } from '../meta/cache/view.js';
 import { FsError, noneIfRefused } from '../meta/fs-error.js';
 import { isRegular, type Inode } from '../meta/inode.js';
 import type { Ino } from '../meta/keys.js';
-import { NO_CHANGE, type Plan } from '../meta/plan.js';
+import { NO_CHANGE, withResult, type Plan } from '../meta/plan.js';
 import { planAttributes, planContents } from '../meta/plans/inode-change.js';
 import type { Store } from '../meta/store.js';
 import { sameTime, type Timestamp } from '../meta/timestamp.js';
+import type { Soon } from '../runtime/waiting.js';
 import { truncate } from '../storage/extent-edit.js';
 import { updateFor, type NewAttributes, type Update } from './attribute-rules.js';
 import type { Caller, Change } from './caller.js';
@@ -39,23 +40,14 @@ export class Attributes {
   }
 
   /** Undefined if the inode is gone or damaged, or its lock holder does not answer. */
-  optional(ino: Ino): Promise<Inode | undefined> {
-    const inode = this.get(ino).catch(noneIfRefused);
-    const silence = this.locks.hasForeignWriter(ino) && this.locks.silence(ino);
-    return silence ? Promise.race([inode, silence.then(() => undefined)]) : inode;
-  }
-
-  /** Like `optional` for each, with no wait for those that the cache holds and no peer writes. */
-  async several(inos: readonly Ino[]): Promise<(Inode | undefined)[]> {
+  optional(ino: Ino): Soon<Inode | undefined> {
     const { files, locks, store } = this;
-    const waits: Promise<unknown>[] = [];
-    const inodes = inos.map((ino, index) => {
-      const inode = locks.hasForeignWriter(ino) ? undefined : store.cache.ifAtHand((view) => files.stat(view, ino));
-      if (!inode) waits.push(this.optional(ino).then((loaded) => (inodes[index] = loaded)));
-      return inode;
-    });
-    await Promise.all(waits);
-    return inodes;
+    const isForeign = locks.hasForeignWriter(ino);
+    const atHand = isForeign ? undefined : store.cache.ifAtHand((view) => files.stat(view, ino));
+    if (atHand) return atHand;
+    const inode = this.get(ino).catch(noneIfRefused);
+    const silence = isForeign && locks.silence(ino);
+    return silence ? Promise.race([inode, silence.then(() => undefined)]) : inode;
   }
 
   /** The published record. Its type, mode and owner are current even while a peer holds the lock. */
@@ -144,7 +136,7 @@ export class Attributes {
         size < inode.value.size
           ? planContents(inode, truncate(view.extents(inode.value), size), update)
           : planAttributes(inode, update);
-      return { ...guarded(plan), result: ino };
+      return withResult(guarded(plan), ino);
     });
     return changes[0]!;
   }

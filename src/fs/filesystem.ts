@@ -9,6 +9,7 @@ import type { History } from '../meta/history.js';
 import { INODE_COUNTER } from '../meta/keys.js';
 import type { Store } from '../meta/store.js';
 import { Ended, type Runtime } from '../runtime/runtime.js';
+import type { Soon } from '../runtime/waiting.js';
 import type { Device } from '../storage/device.js';
 import { Disk } from '../storage/disk.js';
 import { Attributes } from './attributes.js';
@@ -98,15 +99,15 @@ export class Filesystem {
   }
 
   /** Waits until the cache shows every change that any node acknowledged before the request came. */
-  async admit(request: Request): Promise<Caller> {
+  admit(request: Request): Soon<Caller> {
     const arrivedMs = this.runtime.clock.monotonicMs();
-    await this.lease.current();
     const assertCurrent = (securedMs = this.runtime.clock.monotonicMs()): void => {
       if (request.isAbandoned()) throw new Ended('its client hung up');
       this.stalls.assertCurrent(arrivedMs, securedMs, request.stalledSinceMs?.());
     };
     const { uid, gid, groups, root, id } = request;
-    return { uid, gid, groups, root, id, assertCurrent };
+    const caller = { uid, gid, groups, root, id, assertCurrent };
+    return this.lease.current(arrivedMs)?.then(() => caller) ?? caller;
   }
 
   /** Waits until every node would show what this one has. No reply may leave before, not even a refusal. */

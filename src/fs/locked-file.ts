@@ -4,7 +4,7 @@ import { present } from '../etcd/requests.js';
 import type { View } from '../meta/cache/view.js';
 import { isErrno } from '../meta/fs-error.js';
 import type { Inode } from '../meta/inode.js';
-import { combine, type Plan } from '../meta/plan.js';
+import { combine, withResult, type Plan } from '../meta/plan.js';
 import { planAttributes, planContents } from '../meta/plans/inode-change.js';
 import type { Store } from '../meta/store.js';
 import { RangeLock } from '../runtime/range-lock.js';
@@ -12,7 +12,7 @@ import { Rounds } from '../runtime/rounds.js';
 import { blockCeil } from '../storage/blocks.js';
 import type { Disk } from '../storage/disk.js';
 import { overwrite } from '../storage/extent-edit.js';
-import type { Layer, Span } from '../storage/spans.js';
+import type { Span, SpanLayer } from '../storage/spans.js';
 import { Unpublished, type Times } from './unpublished.js';
 import type { WriteVerifier } from './write-verifier.js';
 
@@ -37,16 +37,16 @@ let lastStamp = 0;
 
 /** A file whose lock this run holds, with what it has changed under that lock and not yet published. */
 export class LockedFile {
-  /** Orders this node's own work on the file, by the bytes that it affects. */
-  readonly turns = new RangeLock();
   /** The largest size that a reply to a write has shown since the file was last truncated. */
   shownBytes = 0;
   /** The lock came with the file's create, and no request has tried the queue of times since. */
   isAsCreated = false;
-  private pending = new Unpublished();
+  /** These three are made on first use, as many files are created and never written. */
+  private madeTurns: RangeLock | undefined;
+  private publications: Rounds<void> | undefined;
+  private pending: Unpublished | undefined;
   /** What a publication has taken. A commit may name its blocks, so only that publication lets them go. */
   private publishing: Unpublished | undefined;
-  private readonly publications = new Rounds(() => this.publishPending());
   private lost = false;
 
   constructor(
@@ -54,25 +54,32 @@ export class LockedFile {
     private readonly parts: Publisher,
   ) {}
 
+  /** Orders this node's own work on the file, by the bytes that it affects. */
+  get turns(): RangeLock {
+    return (this.madeTurns ??= new RangeLock());
+  }
+
   get isDirty(): boolean {
-    return this.pending.times !== undefined || this.publishing !== undefined;
+    return this.pending !== undefined || this.publishing !== undefined;
   }
 
   get hasData(): boolean {
-    return this.pending.spans.size > 0 || (this.publishing?.spans.size ?? 0) > 0;
+    return this.layers.some(({ size }) => size > 0);
   }
 
   get isOverfull(): boolean {
-    return this.pending.blockCount >= MOST_PENDING_BLOCKS || this.pending.spans.size >= MOST_PENDING_SPANS;
+    const { pending } = this;
+    return !!pending && (pending.blockCount >= MOST_PENDING_BLOCKS || pending.spans.size >= MOST_PENDING_SPANS);
   }
 
   /** What lies over the published extents, newest first. */
-  get layers(): Layer[] {
-    return this.publishing ? [this.pending.spans, this.publishing.spans] : [this.pending.spans];
+  get layers(): SpanLayer[] {
+    return [this.pending?.spans, this.publishing?.spans].filter((layer) => layer !== undefined);
   }
 
   over(inode: Inode): Inode {
-    return this.pending.over(this.publishing?.over(inode) ?? inode);
+    const published = this.publishing?.over(inode) ?? inode;
+    return this.pending?.over(published) ?? published;
   }
 
   assertHeld(): void {
@@ -88,33 +95,36 @@ export class LockedFile {
   /** Takes over `spans`, whose device writes have completed, and their blocks. */
   record(spans: readonly Span[], times: Times): void {
     this.assertHeld();
+    const pending = (this.pending ??= new Unpublished());
     for (const { offset, diskOffset, length } of spans) {
-      const replaced = this.pending.add({ offset, diskOffset, length, stamp: --lastStamp, chunk: undefined });
+      const replaced = pending.add({ offset, diskOffset, length, stamp: --lastStamp, chunk: undefined });
       for (const run of replaced) this.parts.allocator.release(run);
     }
-    this.pending.setTimes(times);
+    pending.setTimes(times);
   }
 
   /** Whether a change of times may be queued for a request: there is room, and no copy of it is queued already. */
   mayQueue(request: string | undefined): boolean {
-    const queued = [...this.pending.requests, ...(this.publishing?.requests ?? [])];
-    return request === undefined || (this.pending.requests.length < MOST_QUEUED_REQUESTS && !queued.includes(request));
+    const [pending, publishing] = [this.pending?.requests ?? [], this.publishing?.requests ?? []];
+    return (
+      request === undefined || (pending.length < MOST_QUEUED_REQUESTS && ![...pending, ...publishing].includes(request))
+    );
   }
 
   /** The request is recorded as carried out when the times are published. */
   queue(request: string | undefined, times: Times): void {
     this.record([], times);
-    if (request !== undefined) this.pending.requests.push(request);
+    if (request !== undefined) this.pending!.requests.push(request);
   }
 
   /** Afterwards all that was recorded before the call is durable, or the verifier has changed. */
   publish(): Promise<void> {
-    return this.publications.join();
+    return (this.publications ??= new Rounds(() => this.publishPending())).join();
   }
 
   /** Drops the data that no flush has covered. The verifier must have changed. */
   dropUnflushed(): void {
-    this.drop(this.pending);
+    if (this.pending) this.drop(this.pending);
     if (this.publishing?.flushed === false) this.drop(this.publishing);
   }
 
@@ -128,16 +138,16 @@ export class LockedFile {
     this.assertHeld();
     const { store, disk, allocator, verifier } = this.parts;
     const changes = this.pending;
-    if (!changes.times) return;
+    if (!changes) return;
     this.publishing = changes;
-    this.pending = new Unpublished();
+    this.pending = undefined;
     try {
       if (changes.spans.size > 0) await disk.flush();
       changes.flushed = true;
       const ahead = { requests: changes.requests, result: this.lock.ino };
       do {
         const { plan, outcome } = await store.commit((view) => this.planStep(view, changes), ahead);
-        allocator.settle(changes.remove(0, blockCeil(plan.reached)), outcome!.revision);
+        allocator.settle(changes.remove(0, blockCeil(plan.result)), outcome!.revision);
       } while (changes.spans.size > 0);
     } catch (error) {
       // `lose` has seen to a lost lock, and nobody resends to a file that is gone.
@@ -149,12 +159,12 @@ export class LockedFile {
     }
   }
 
-  /** Starts from the record as it is now, so a peer's link or rename is kept. */
-  private planStep(view: View, changes: Unpublished): Plan & { reached: number } {
+  /** Starts from the record as it is now, so a peer's link or rename is kept. Its result is how far it gets. */
+  private planStep(view: View, changes: Unpublished): Plan & { result: number } {
     const { writer, format } = this.parts.store;
     const inode = view.inode(this.lock.ino);
     const times = changes.timesOver(inode.value);
-    if (changes.spans.size === 0) return { ...this.guard(planAttributes(inode, times)), reached: 0 };
+    if (changes.spans.size === 0) return withResult(this.guard(planAttributes(inode, times)), 0);
     const edit = overwrite(
       view.extents(inode.value),
       changes.spans.from(() => true),
@@ -162,7 +172,8 @@ export class LockedFile {
       format.arenaBytes,
     );
     const size = Math.max(inode.value.size, edit.reached);
-    return { ...this.guard(planContents(inode, edit, { ...times, size })), reached: edit.reached };
+    const { atime, mtime, ctime } = times;
+    return withResult(this.guard(planContents(inode, edit, { atime, mtime, ctime, size })), edit.reached);
   }
 
   private drop(changes: Unpublished): void {

@@ -92,7 +92,7 @@ export class LockedFiles {
   async createLocked<T>(ino: Ino, create: (lock: Plan) => Promise<T>): Promise<T> {
     if (this.tenures.has(ino)) throw counterTooLow(ino);
     const lock = this.locks.name(ino, 'exclusive');
-    const created = create(this.locks.plan(lock));
+    const created = create(this.locks.planKey(lock));
     this.begin(lock, () => created).file.isAsCreated = true;
     return created;
   }

@@ -5,7 +5,7 @@ import { counterTooLow, InodeNumbers } from '../meta/inode-numbers.js';
 import { changed, FileType, isDirectory, isRegular, type Inode } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import type { Ino } from '../meta/keys.js';
-import { combine, NO_CHANGE, type Plan } from '../meta/plan.js';
+import { combine, NO_CHANGE, withResult, type Plan } from '../meta/plan.js';
 import { planCreate, planLink, type Place } from '../meta/plans/create.js';
 import { entryAt, planRmdir, planUnlink, type Remover } from '../meta/plans/remove.js';
 import { planRename, type Rename } from '../meta/plans/rename.js';
@@ -62,9 +62,9 @@ export class Namespace {
     const commit = (lock: Plan): Promise<Changed<Answerable>> =>
       commitChange(this.store, caller, [place.directory], (view, retrying) => {
         const existing = this.existing(view, caller, creation);
-        if (existing) return { ...NO_CHANGE, result: existing };
+        if (existing) return withResult(NO_CHANGE, existing);
         if (retrying && view.record(ino)) throw counterTooLow(ino);
-        return { ...combine(this.planNew(view, caller, creation, ino), lock), result: ino };
+        return withResult(combine(this.planNew(view, caller, creation, ino), lock), ino);
       });
     const { result, plan, changes } = await (type === FileType.regular
       ? this.files.createLocked(ino, commit)
@@ -84,7 +84,7 @@ export class Namespace {
       const plan = planLink(view, place, ino, this.store.timestamps);
       requireRights(caller, directory, WRITE);
       this.history.requireRoom();
-      return { ...plan, result: ino };
+      return withResult(plan, ino);
     });
     return changes[0]!;
   }
@@ -110,7 +110,7 @@ export class Namespace {
       if (view.entry(to.directory, to.name)) removable(view, caller, to);
       // Its `..` changes.
       if (isDirectory(moved) && from.directory !== to.directory) requireRights(caller, moved, WRITE);
-      return { ...planRename(view, rename, this.remover), result: moved.ino };
+      return withResult(planRename(view, rename, this.remover), moved.ino);
     });
     return { from: changes[0]!, to: changes[1]! };
   }
@@ -118,7 +118,7 @@ export class Namespace {
   private async remove(caller: Caller, place: Place, planner: typeof planUnlink): Promise<Change> {
     const { changes } = await commitChange(this.store, caller, [place.directory], (view) => {
       const { ino } = removable(view, caller, place);
-      return { ...planner(view, place, this.remover), result: ino };
+      return withResult(planner(view, place, this.remover), ino);
     });
     return changes[0]!;
   }

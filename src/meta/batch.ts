@@ -1,4 +1,4 @@
-import type { Key, KeyRange, Operation, Txn } from '../etcd/etcd.js';
+import type { Check, Key, KeyRange, Operation, Txn, Write } from '../etcd/etcd.js';
 import { present, put, txn } from '../etcd/requests.js';
 import * as keys from './keys.js';
 import type { Ino } from './keys.js';
@@ -104,9 +104,11 @@ export class Batch {
 
 function sizeOf({ checks, writes }: Plan): number {
   let bytes = 0;
-  for (const item of [...checks, ...writes]) {
+  const add = (item: Check | Write): void => {
     bytes += FRAMING_BYTES + item.key.length + (item.end?.length ?? 0) + ('value' in item ? item.value.length : 0);
-  }
+  };
+  checks.forEach(add);
+  writes.forEach(add);
   return bytes;
 }
 

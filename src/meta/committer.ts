@@ -13,6 +13,9 @@ import type { Timestamps } from './timestamp.js';
 
 /** Two in flight, so that the node builds one batch while etcd syncs the other. */
 export const LANES = [0, 1];
+/** A commit costs as much as a dozen plans, so one that can wait for the batch before it should have this many. */
+const WORTHWHILE_PLANS = 24;
+const LEAST_SHARE = 32;
 /** Bounds the search for plans that fit a batch when many conflict. */
 const MOST_PASSED_OVER = 128;
 
@@ -34,6 +37,8 @@ export class Committer {
   private readonly queue: Submission[] = [];
   private readonly idle: Lane[];
   private scheduled = false;
+  /** Plans that are queued or sent. */
+  private underWay = 0;
 
   constructor(
     private readonly run: Lifetime,
@@ -56,12 +61,14 @@ export class Committer {
     assert(plan.checks.length <= MAX_PLAN_CHECKS);
     const outcome = deferred<Outcome>();
     this.queue.push({ plan, outcome });
+    this.underWay++;
     this.schedule();
     return outcome.promise;
   }
 
   private schedule(): void {
     if (this.scheduled || this.idle.length === 0 || this.queue.length === 0) return;
+    if (this.queue.length < Math.min(WORTHWHILE_PLANS, this.underWay - this.queue.length)) return;
     this.scheduled = true;
     this.run.clock.soon(() => {
       this.scheduled = false;
@@ -72,10 +79,12 @@ export class Committer {
 
   private async dispatch(lane: Lane): Promise<void> {
     const batch = new Batch();
+    // With nearly all that is under way in one batch, the node and etcd would take turns instead of working together.
+    const share = Math.max(LEAST_SHARE, Math.ceil(this.underWay / LANES.length));
     const taken: Submission[] = [];
     const passedOver: Submission[] = [];
     for (const submission of this.queue) {
-      if (batch.isFull || passedOver.length === MOST_PASSED_OVER) break;
+      if (batch.isFull || taken.length === share || passedOver.length === MOST_PASSED_OVER) break;
       (batch.admit(submission.plan) ? taken : passedOver).push(submission);
     }
     this.queue.splice(0, taken.length + passedOver.length, ...passedOver);
@@ -84,6 +93,7 @@ export class Committer {
     } catch (error) {
       for (const { outcome } of taken) outcome.reject(error);
     }
+    this.underWay -= taken.length;
     this.idle.push(lane);
     this.schedule();
   }

@@ -61,6 +61,11 @@ export function changed(inode: Inode, changes: Partial<Inode>): Inode {
   };
 }
 
+function writeTime(bytes: Buffer, { seconds, nanos }: Timestamp, index: number): void {
+  writeInt64(bytes, seconds, 48 + 8 * index);
+  bytes.writeUInt32BE(nanos, SHORT_RECORD_BYTES + 4 * index);
+}
+
 export function encodeInode(inode: Inode): Buffer {
   const bytes = Buffer.allocUnsafe(RECORD_BYTES);
   writeInt64(bytes, inode.ino, 0);
@@ -72,10 +77,9 @@ export function encodeInode(inode: Inode): Buffer {
   bytes.writeUInt32BE(inode.gid, 36);
   bytes.writeUInt32BE(inode.rdev, 40);
   bytes.writeUInt32BE(inode.blksize, 44);
-  [inode.atime, inode.mtime, inode.ctime].forEach(({ seconds, nanos }, index) => {
-    writeInt64(bytes, seconds, 48 + 8 * index);
-    bytes.writeUInt32BE(nanos, SHORT_RECORD_BYTES + 4 * index);
-  });
+  writeTime(bytes, inode.atime, 0);
+  writeTime(bytes, inode.mtime, 1);
+  writeTime(bytes, inode.ctime, 2);
   return bytes;
 }
 

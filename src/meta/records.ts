@@ -32,7 +32,10 @@ export function writeInt64(target: Buffer, value: number, offset: number): void 
 }
 
 export function readInt64(source: Buffer, offset: number): number {
-  const value = source.readInt32BE(offset) * WORD + source.readUInt32BE(offset + 4);
+  const [high, low] = [source.readInt32BE(offset), source.readInt32BE(offset + 4)];
+  // An integer takes no memory of its own in a record, where the result of the product would.
+  if (high === 0 && low >= 0) return low;
+  const value = high * WORD + (low >>> 0);
   if (!Number.isSafeInteger(value)) throw new Error('a number is too large');
   return value;
 }

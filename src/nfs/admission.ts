@@ -5,6 +5,7 @@ import { FsError } from '../meta/fs-error.js';
 import type { Ino } from '../meta/keys.js';
 import { isPrivileged, type Call, type Peer } from '../rpc/message.js';
 import type { Clock } from '../runtime/runtime.js';
+import { andThen, type Soon } from '../runtime/waiting.js';
 import type { ExportTable, Served } from './export-table.js';
 import { credentialsUnder, type Rule } from './exports.js';
 import { hasPrefix, type Handles } from './handles.js';
@@ -31,19 +32,23 @@ export class Admission {
   ) {}
 
   /** `id` is for a change that must be made only once. */
-  async admit(call: Call, handle: Buffer, id?: string): Promise<Admitted> {
-    const { within, ino } = this.open(handle);
-    const rule = await within.ruleFor(call.exchange.peer);
-    if (!rule) throw new FsError('EACCES');
-    const caller = await this.caller(call, within, rule, id);
-    if (within.path.length > 0) await this.fs.directories.confine(ino, within.path);
-    return { within, rule, caller, ino };
+  admit(call: Call, handle: Buffer, id?: string): Soon<Admitted> {
+    const ino = this.handles.open(handle);
+    const within = this.exports.find(handle);
+    if (!within) throw new FsError('ESTALE');
+    return andThen(within.ruleFor(call.exchange.peer), (rule) => {
+      if (!rule) throw new FsError('EACCES');
+      return andThen(this.caller(call, within, rule, id), (caller) => {
+        const admitted = { within, rule, caller, ino };
+        return within.path.length > 0 ? this.fs.directories.confine(ino, within.path).then(() => admitted) : admitted;
+      });
+    });
   }
 
   /** Any account can send from a high port, so that counts only where some export is `insecure` for the host. */
   async speaksForHost(peer: Peer): Promise<boolean> {
     if (isPrivileged(peer)) return true;
-    return (await Promise.all(this.exports.all.map(({ ruleFor }) => ruleFor(peer)))).some(Boolean);
+    return (await Promise.all(this.exports.all.map(async ({ ruleFor }) => ruleFor(peer)))).some(Boolean);
   }
 
   /** The inode of a call's second handle, which must be of the same export. */
@@ -54,29 +59,16 @@ export class Admission {
     return ino;
   }
 
-  async caller({ exchange, credential }: Call, within: Served, rule: Rule, id?: string): Promise<Caller> {
+  caller({ exchange, credential }: Call, within: Served, rule: Rule, id?: string): Soon<Caller> {
     // A squashed user must not get back the groups of whom it claimed to be.
     const isSquashed = !credential || rule.squashAll || (rule.squashRoot && credential.uid === 0);
-    const who = this.groups && !isSquashed ? await this.groups.complete(credential) : credential;
-    const { uid, gid, groups } = credentialsUnder(rule, who);
-    const lateSinceMs = this.clock.monotonicMs() - exchange.arrivedMs > STALLED_MS ? exchange.arrivedMs : undefined;
-    const stalledSinceMs = (): number | undefined => exchange.stalledSinceMs() ?? lateSinceMs;
-    return this.fs.admit({
-      uid,
-      gid,
-      groups,
-      root: within.path,
-      id,
-      isAbandoned: exchange.peer.isGone,
-      stalledSinceMs,
+    return andThen(this.groups && !isSquashed ? this.groups.complete(credential) : credential, (who) => {
+      const { uid, gid, groups } = credentialsUnder(rule, who);
+      const { arrivedMs, peer } = exchange;
+      const lateSinceMs = this.clock.monotonicMs() - arrivedMs > STALLED_MS ? arrivedMs : undefined;
+      const stalledSinceMs = (): number | undefined => exchange.stalledSinceMs() ?? lateSinceMs;
+      return this.fs.admit({ uid, gid, groups, root: within.path, id, isAbandoned: peer.isGone, stalledSinceMs });
     });
-  }
-
-  private open(handle: Buffer): Pick<Admitted, 'within' | 'ino'> {
-    const ino = this.handles.open(handle);
-    const within = this.exports.find(handle);
-    if (!within) throw new FsError('ESTALE');
-    return { within, ino };
   }
 }
 

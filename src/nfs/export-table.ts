@@ -1,6 +1,7 @@
 import { isPrivileged, type Peer } from '../rpc/message.js';
 import { Memo } from '../runtime/memo.js';
 import type { Runtime } from '../runtime/runtime.js';
+import { andThen, type Soon } from '../runtime/waiting.js';
 import type { Export, Rule } from './exports.js';
 import { handlePrefix, hasPrefix } from './handles.js';
 import { HostNames } from './host-names.js';
@@ -11,7 +12,7 @@ export interface Served extends Export {
   readonly prefix: Buffer;
   readonly names: (address: string) => Promise<boolean>;
   /** The rule that lets a client use it, if any does. */
-  readonly ruleFor: (peer: Pick<Peer, 'address' | 'port'>) => Promise<Rule | undefined>;
+  readonly ruleFor: (peer: Pick<Peer, 'address' | 'port'>) => Soon<Rule | undefined>;
 }
 
 const wordOf = (handle: Buffer): number => handle.readInt32BE(4);
@@ -65,10 +66,8 @@ export class ExportTable {
       for (const rule of rules) if (await rule.clients.matches(address, this.hosts)) return rule;
       return undefined;
     });
-    const ruleFor: Served['ruleFor'] = async (peer) => {
-      const rule = await matching.get(peer.address);
-      return rule?.secure && !isPrivileged(peer) ? undefined : rule;
-    };
+    const ruleFor: Served['ruleFor'] = (peer) =>
+      andThen(matching.get(peer.address), (rule) => (rule?.secure && !isPrivileged(peer) ? undefined : rule));
     return {
       path,
       rules,

@@ -1,8 +1,8 @@
 import { hash } from 'node:crypto';
 import { FsError } from '../meta/fs-error.js';
 import type { Ino, Name } from '../meta/keys.js';
-import { readUint64, writeInt64 } from '../meta/records.js';
-import type { XdrWriter } from '../rpc/xdr.js';
+import { writeInt64 } from '../meta/records.js';
+import { XdrReader, type XdrWriter } from '../rpc/xdr.js';
 import { pathText } from './exports.js';
 import { NfsError, Status } from './status.js';
 
@@ -11,6 +11,7 @@ const EXPORT_AT = 1;
 const INO_AT = 8;
 const MAC_AT = 16;
 export const HANDLE_BYTES = 32;
+const WORD = 2 ** 32;
 const REMEMBERED = 1 << 16;
 
 export function handlePrefix(exportPath: readonly Name[]): Buffer {
@@ -31,6 +32,7 @@ export class Handles {
   private readonly signed: Buffer;
   /** Handles made before, each in the place that its inode number gives it. A hash costs as much as a GETATTR. */
   private readonly remembered = Buffer.alloc(REMEMBERED * HANDLE_BYTES);
+  private readonly words = new DataView(this.remembered.buffer);
 
   constructor(secret: string) {
     this.signed = Buffer.concat([Buffer.from(secret, 'hex'), Buffer.alloc(MAC_AT)]);
@@ -45,13 +47,13 @@ export class Handles {
   write(xdr: XdrWriter, prefix: Buffer, ino: Ino): void {
     const at = this.recall(prefix, ino);
     xdr.uint32(HANDLE_BYTES);
-    for (let word = 0; word < HANDLE_BYTES; word += 4) xdr.uint32(this.remembered.readInt32BE(at + word));
+    for (let word = 0; word < HANDLE_BYTES; word += 4) xdr.uint32(this.words.getInt32(at + word));
   }
 
   /** The inode, if the handle is one of ours. Its first bytes are its export's prefix. */
   open(handle: Buffer): Ino {
     if (handle.length !== HANDLE_BYTES || handle[0] !== VERSION) throw new NfsError(Status.badHandle);
-    const ino = (handle.readUInt32BE(INO_AT) * 2 ** 32 + handle.readUInt32BE(INO_AT + 4)) as Ino;
+    const ino = new XdrReader(handle, INO_AT).uint64() as Ino;
     // It is forged, or of another filesystem.
     if (!Number.isSafeInteger(ino) || !this.matches(this.recall(handle, ino), handle, HANDLE_BYTES))
       throw new FsError('ESTALE');
@@ -60,9 +62,10 @@ export class Handles {
 
   /** Where in `remembered` the handle now lies. */
   private recall(prefix: Buffer, ino: Ino): number {
-    const { remembered, signed } = this;
+    const { remembered, words, signed } = this;
     const at = (ino % REMEMBERED) * HANDLE_BYTES;
-    if (readUint64(remembered, at + INO_AT) === ino && this.matches(at, prefix, INO_AT)) return at;
+    const remembers = words.getUint32(at + INO_AT) * WORD + words.getUint32(at + INO_AT + 4) === ino;
+    if (remembers && this.matches(at, prefix, INO_AT)) return at;
     prefix.copy(remembered, at, 0, INO_AT);
     writeInt64(remembered, ino, at + INO_AT);
     remembered.copy(signed, signed.length - MAC_AT, at, at + MAC_AT);

@@ -29,11 +29,11 @@ export class HostNames {
     this.names.expire();
   }
 
-  addressesOf(name: string): Promise<readonly string[]> {
+  async addressesOf(name: string): Promise<readonly string[]> {
     return this.addresses.get(name);
   }
 
-  nameOf(address: string): Promise<string | undefined> {
+  async nameOf(address: string): Promise<string | undefined> {
     return this.names.get(address);
   }
 

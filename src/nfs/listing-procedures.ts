@@ -2,6 +2,7 @@ import type { Listed, Listing } from '../fs/directories.js';
 import { maySearch } from '../fs/permissions.js';
 import type { Name } from '../meta/keys.js';
 import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
+import { allOf } from '../runtime/waiting.js';
 import { ATTRIBUTES_BYTES } from './codec.js';
 import { MOST_TRANSFER_BYTES } from './file-procedures.js';
 import { HANDLE_BYTES } from './handles.js';
@@ -72,9 +73,12 @@ export const readdirplus: Procedure = {
       args.uint32(),
       PLUS_BYTES,
     );
-    const inodes = maySearch(caller, directory) ? await fs.attributes.several(entries.map(({ ino }) => ino)) : [];
+    const inodes = maySearch(caller, directory)
+      ? await allOf(entries.map(({ ino }) => fs.attributes.optional(ino)))
+      : [];
     return ok((body) => {
       const { xdr } = body.optionalAttributes(directory);
+      xdr.expect(entries.reduce((sum, { name }) => sum + entryBytes(name) + PLUS_BYTES, FIXED_BYTES));
       let index = 0;
       xdr.fixed(COOKIE_VERIFIER).list(entries, (_, entry) => {
         const inode = inodes[index++];

@@ -34,7 +34,7 @@ function creating(decode: (args: XdrReader) => Omit<Creation, 'place'>): Procedu
   return {
     effect: 'changes-once',
     async run({ fs, caller, ino, writeHandle }, args) {
-      const created = await fs.namespace.create(caller, { place: readPlace(ino, args), ...decode(args) });
+      const created = await fs.namespace.create(caller, Object.assign({ place: readPlace(ino, args) }, decode(args)));
       const inode = await fs.attributes.optional(created.ino);
       return ok((body) => {
         body.xdr.optional(created.ino, writeHandle);

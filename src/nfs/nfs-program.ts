@@ -2,8 +2,9 @@ import type { Logger } from 'pino';
 import type { Format } from '../meta/format.js';
 import { FsError } from '../meta/fs-error.js';
 import { NULL_PROCEDURE, type Call, type Handler, type Peer, type Program } from '../rpc/message.js';
+import type { XdrWriter } from '../rpc/xdr.js';
 import { messageOf } from '../runtime/refusal.js';
-import { identify, type Admission } from './admission.js';
+import { identify, type Admission, type Admitted } from './admission.js';
 import { readHandle } from './codec.js';
 import * as files from './file-procedures.js';
 import * as listings from './listing-procedures.js';
@@ -44,6 +45,7 @@ export class NfsProgram implements Program {
   readonly number = NFS.number;
   readonly version = NFS.version;
   readonly procedures: Program['procedures'];
+  private readonly fsid: Buffer;
 
   /** Linux asks for FSINFO before a mount returns, and `onMount` is awaited then. */
   constructor(
@@ -52,14 +54,12 @@ export class NfsProgram implements Program {
     format: Format,
     onMount: (peer: Peer) => Promise<void> = () => Promise.resolve(),
   ) {
-    const fsid = Buffer.from(format.uuid.replaceAll('-', ''), 'hex').subarray(0, 8);
+    this.fsid = Buffer.from(format.uuid.replaceAll('-', ''), 'hex').subarray(0, 8);
     const handler = (procedure: Procedure, index: number): Handler => {
-      return async (call, xdr) => {
-        if (procedure === files.fsinfo) await onMount(call.exchange.peer);
-        const { status, write } = await this.carryOut(procedure, index + 1, call);
-        await admission.fs.settled();
-        write(new Body(xdr.uint32(status), fsid));
-      };
+      const handle: Handler = (call, xdr) => this.answer(procedure, index + 1, call, xdr);
+      return procedure === files.fsinfo
+        ? (call, xdr) => onMount(call.exchange.peer).then(() => handle(call, xdr))
+        : handle;
     };
     this.procedures = [
       NULL_PROCEDURE,
@@ -67,27 +67,33 @@ export class NfsProgram implements Program {
     ];
   }
 
-  private async carryOut(procedure: Procedure, number: number, call: Call): Promise<Reply> {
+  private async answer(procedure: Procedure, number: number, call: Call, xdr: XdrWriter): Promise<void> {
+    const { admission } = this;
     let context: Context | undefined;
+    let reply: Reply;
     try {
-      context = await this.admit(call, procedure.effect === 'changes-once' ? identify(call, number) : undefined);
+      const id = procedure.effect === 'changes-once' ? identify(call, number) : undefined;
+      const admitted = admission.admit(call, readHandle(call.args), id);
+      context = this.contextOf(call, admitted instanceof Promise ? await admitted : admitted);
       if (context.readOnly && procedure.effect !== 'reads') throw new FsError('EROFS');
-      return await procedure.run(context, call.args);
+      reply = await procedure.run(context, call.args);
     } catch (error) {
       const status = statusOf(error);
       if (status === Status.io) this.log.error({ ino: context?.ino, cause: messageOf(error) }, 'I/O error');
       const inode = context && (await context.fs.attributes.optional(context.ino));
-      return { status, write: (body) => procedure.failure(body, inode) };
+      reply = { status, write: (body) => procedure.failure(body, inode) };
     }
+    reply.write(new Body(xdr.uint32(reply.status), this.fsid));
+    const settling = admission.fs.settled();
+    if (settling) await settling;
   }
 
-  private async admit(call: Call, id: string | undefined): Promise<Context> {
+  private contextOf({ exchange }: Call, admitted: Admitted): Context {
     const { admission } = this;
-    const admitted = await admission.admit(call, readHandle(call.args), id);
     return {
       fs: admission.fs,
       caller: admitted.caller,
-      exchange: call.exchange,
+      exchange,
       ino: admitted.ino,
       readOnly: admitted.rule.readOnly,
       writeHandle: (xdr, ino) => admission.handles.write(xdr, admitted.within.prefix, ino),

@@ -1,10 +1,10 @@
-import type { Socket } from 'node:net';
 import type { BufferPool } from '../runtime/buffer-pool.js';
 import { plainAddress } from '../runtime/network.js';
 import { crash, Ended, type Runtime } from '../runtime/runtime.js';
 import { deferred, type Deferred } from '../runtime/waiting.js';
 import { Backlog } from './backlog.js';
 import type { Budgets } from './budget.js';
+import type { Intake } from './intake.js';
 import { answer, type Exchange, type Peer, type Program } from './message.js';
 import { Outbox } from './outbox.js';
 import { FramingError, RecordReader } from './record-marking.js';
@@ -60,7 +60,7 @@ export class Connection {
 
   constructor(
     private readonly runtime: Runtime,
-    private readonly socket: Socket,
+    private readonly socket: Intake,
     private readonly owner: Owner,
     private readonly budgets: Budgets,
   ) {
@@ -73,6 +73,7 @@ export class Connection {
     };
     const onWritten = (count: number): void => owner.track(-count);
     this.outbox = new Outbox(runtime.clock, socket, onWritten, (exchanges) => this.sent(exchanges));
+    socket.placeForMore = () => this.records.placeForMore();
     socket.on('error', () => socket.destroy()).on('close', () => this.closed());
     socket.on('end', () => {
       this.hasSentAll = true;
@@ -121,7 +122,8 @@ export class Connection {
         else return void (this.hasSentAll && this.calls === 0 ? socket.end() : socket.resume());
       }
       backlog.paused(nowMs);
-      socket.pause();
+      // Until it holds something unread it goes on reading, and so sees the client hang up.
+      if (!records.isHungry) socket.pause();
     } catch (error) {
       this.fail(error);
     }

@@ -2,6 +2,8 @@ const MARK_BYTES = 4;
 const LAST_FRAGMENT = 0x8000_0000;
 /** Bounds the work that a record of tiny or empty fragments can cause. */
 const MOST_FRAGMENTS = 4096;
+/** For less, a read of its own costs more than the copy. */
+const LEAST_PLACED_BYTES = 32 << 10;
 const NOTHING = Buffer.alloc(0);
 
 /** The stream cannot be framed any further. */
@@ -37,6 +39,13 @@ export class RecordReader {
     return !this.hasInput();
   }
 
+  /** Where the rest of a large fragment belongs. Bytes that are received there need no copy. */
+  placeForMore(): Buffer | undefined {
+    const { record, recordBytes, fragmentLeft } = this;
+    if (fragmentLeft < LEAST_PLACED_BYTES || this.hasInput()) return undefined;
+    return record?.subarray(recordBytes, recordBytes + fragmentLeft);
+  }
+
   push(chunk: Buffer): void {
     this.later.push(chunk);
   }
@@ -70,7 +79,9 @@ export class RecordReader {
     while (this.fragmentLeft > 0 && this.hasInput()) {
       this.record ??= this.roomFor(isLast ? this.fragmentLeft : this.mostRecordBytes);
       if (!this.record) return false;
-      const copied = this.chunk.copy(this.record, this.recordBytes, this.at, this.at + this.fragmentLeft);
+      const { chunk, record, recordBytes, at } = this;
+      const isInPlace = chunk.buffer === record.buffer && chunk.byteOffset === record.byteOffset + recordBytes;
+      const copied = isInPlace ? chunk.length : chunk.copy(record, recordBytes, at, at + this.fragmentLeft);
       this.at += copied;
       this.recordBytes += copied;
       this.fragmentLeft -= copied;

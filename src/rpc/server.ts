@@ -5,6 +5,7 @@ import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { deferred, repeat, type Deferred } from '../runtime/waiting.js';
 import { clientBudgets, connectionBudgets, nodeBudgets, type Budgets } from './budget.js';
 import { Connection, type Owner } from './connection.js';
+import { takeOver } from './intake.js';
 import type { Program } from './message.js';
 
 const MOST_CONNECTIONS = 4096;
@@ -46,8 +47,7 @@ export class RpcServer implements Owner {
 
   /** Resolves to the address bound, with no host name or port 0 left in it. */
   async listen(address: Address): Promise<Address> {
-    this.server = createServer({ ...SOCKET_OPTIONS, allowHalfOpen: true }, (socket) => this.accept(socket));
-    this.server.maxConnections = MOST_CONNECTIONS;
+    this.server = createServer({ ...SOCKET_OPTIONS, pauseOnConnect: true }, (socket) => this.accept(takeOver(socket)));
     const { port } = await listen(this.runtime, this.server, address);
     return { host: (this.server.address() as AddressInfo).address, port };
   }
@@ -56,7 +56,8 @@ export class RpcServer implements Owner {
     const nowMs = this.beat();
     const address = plainAddress(socket.remoteAddress);
     const client = this.clients.get(address) ?? { budgets: clientBudgets(this.budgets), connections: 0 };
-    if (client.connections >= MOST_CONNECTIONS_PER_CLIENT) return void socket.destroy();
+    if (this.connections.size >= MOST_CONNECTIONS || client.connections >= MOST_CONNECTIONS_PER_CLIENT)
+      return void socket.destroy();
     this.clients.set(address, client);
     client.connections++;
     const connection = new Connection(this.runtime, socket, this, connectionBudgets(client.budgets));

@@ -1,11 +1,17 @@
 const WORD = 2 ** 32;
-const FIRST_CAPACITY_BYTES = 256;
+/** Enough for any reply but data and listings. */
+const FIRST_CAPACITY_BYTES = 288;
 /** Larger data is sent from where it lies. */
 const MOST_COPIED_BYTES = 2048;
 /** Up to this, a loop is quicker than a call into the runtime. */
 const MOST_LOOPED_BYTES = 40;
 
 const padding = (length: number): number => -length & 3;
+
+/** Small buffers are cut from one slab, so one view serves many. */
+let lastView = new DataView<ArrayBufferLike>(new ArrayBuffer(0));
+const viewOf = ({ buffer }: Buffer): DataView =>
+  lastView.buffer === buffer ? lastView : (lastView = new DataView(buffer));
 
 /** The bytes are not what the protocol says comes next. */
 export class XdrError extends Error {}
@@ -26,7 +32,9 @@ export class XdrReader {
 
   /** Exact up to 2^53, and at least that beyond. */
   uint64(): number {
-    return this.uint32() * WORD + this.uint32();
+    const high = this.uint32();
+    // Without the product a small number stays an integer, which V8 need not box.
+    return high === 0 ? this.uint32() : high * WORD + this.uint32();
   }
 
   bigUint64(): bigint {
@@ -91,26 +99,28 @@ export class XdrReader {
 /** Writes RFC 4506 values. Of a number that is too large for its field, it takes the low bits. */
 export class XdrWriter {
   private finished: Buffer[] | undefined;
-  private bytes = Buffer.allocUnsafe(FIRST_CAPACITY_BYTES);
+  /** The part being written is the bytes of `view` from `start` up to `at`, and may go on to `end`. */
+  private view = lastView;
+  private start = 0;
   private at = 0;
+  private end = 0;
 
   uint32(value: number): this {
     const at = this.advance(4);
-    const { bytes } = this;
-    bytes[at] = value >>> 24;
-    bytes[at + 1] = value >>> 16;
-    bytes[at + 2] = value >>> 8;
-    bytes[at + 3] = value;
+    this.view.setUint32(at, value);
     return this;
   }
 
   uint64(value: number): this {
-    return this.uint32(value / WORD).uint32(value);
+    const at = this.advance(8);
+    this.view.setUint32(at, value / WORD);
+    this.view.setUint32(at + 4, value);
+    return this;
   }
 
   bigUint64(value: bigint): this {
-    const start = this.advance(8);
-    this.bytes.writeBigUInt64BE(value, start);
+    const at = this.advance(8);
+    this.view.setBigUint64(at, value);
     return this;
   }
 
@@ -132,17 +142,15 @@ export class XdrWriter {
 
   /** A large `value` must not change until the message is sent. */
   fixed(value: Buffer): this {
-    if (value.length > MOST_COPIED_BYTES) {
-      (this.finished ??= []).push(this.bytes.subarray(0, this.at), value);
-      this.bytes = this.bytes.subarray(this.at);
-      this.at = 0;
+    const { length } = value;
+    if (length > MOST_COPIED_BYTES) {
+      this.finishPart().push(value);
     } else {
-      const start = this.advance(value.length);
-      const { bytes } = this;
-      if (value.length > MOST_LOOPED_BYTES) bytes.set(value, start);
-      else for (let index = 0; index < value.length; index++) bytes[start + index] = value[index]!;
+      const at = this.advance(length);
+      if (length > MOST_LOOPED_BYTES) this.bytesFrom(at).set(value);
+      else for (let index = 0; index < length; index++) this.view.setUint8(at + index, value[index]!);
     }
-    return this.pad(value.length);
+    return this.pad(length);
   }
 
   opaque(value: Buffer): this {
@@ -151,32 +159,47 @@ export class XdrWriter {
 
   /** One character to a byte. */
   string(value: string): this {
-    const start = this.uint32(value.length).advance(value.length);
-    const { bytes } = this;
-    if (value.length > MOST_LOOPED_BYTES) bytes.write(value, start, 'latin1');
-    else for (let index = 0; index < value.length; index++) bytes[start + index] = value.charCodeAt(index);
-    return this.pad(value.length);
+    const { length } = value;
+    const at = this.uint32(length).advance(length);
+    if (length > MOST_LOOPED_BYTES) this.bytesFrom(at).write(value, 'latin1');
+    else for (let index = 0; index < length; index++) this.view.setUint8(at + index, value.charCodeAt(index));
+    return this.pad(length);
   }
 
-  parts(): Buffer[] {
-    const last = this.bytes.subarray(0, this.at);
-    return this.finished ? [...this.finished, last] : [last];
-  }
-
-  private pad(length: number): this {
-    for (let at = this.advance(padding(length)); at < this.at; at++) this.bytes[at] = 0;
+  /** Makes room in one step, for a writer who knows that much is to come. */
+  expect(bytes: number): this {
+    if (this.at + bytes <= this.end) return this;
+    if (this.at > this.start) this.finishPart();
+    const room = Buffer.allocUnsafe(Math.max(bytes, FIRST_CAPACITY_BYTES << Math.min(8, this.finished?.length ?? 0)));
+    this.view = viewOf(room);
+    this.start = this.at = room.byteOffset;
+    this.end = this.start + room.length;
     return this;
   }
 
-  private grow(length: number): void {
-    const larger = Buffer.allocUnsafe(Math.max(FIRST_CAPACITY_BYTES, 4 * (this.at + length)));
-    this.bytes.copy(larger, 0, 0, this.at);
-    this.bytes = larger;
+  parts(): Buffer[] {
+    const last = this.bytesFrom(this.start);
+    return this.finished ? [...this.finished, last] : [last];
   }
 
-  /** May replace `bytes`. */
+  private bytesFrom(start: number): Buffer {
+    return Buffer.from(this.view.buffer, start, this.at - start);
+  }
+
+  private finishPart(): Buffer[] {
+    (this.finished ??= []).push(this.bytesFrom(this.start));
+    this.start = this.at;
+    return this.finished;
+  }
+
+  private pad(length: number): this {
+    for (let at = this.advance(padding(length)); at < this.at; at++) this.view.setUint8(at, 0);
+    return this;
+  }
+
+  /** May replace `view`. */
   private advance(length: number): number {
-    if (this.at + length > this.bytes.length) this.grow(length);
+    if (this.at + length > this.end) this.expect(length);
     this.at += length;
     return this.at - length;
   }

@@ -1,10 +1,11 @@
 import type { Clock } from './runtime.js';
+import type { Soon } from './waiting.js';
 
 const FRESH_MS = 60_000;
 const MOST_KEYS = 16_384;
 
 interface Entry<V> {
-  answer: Promise<V>;
+  answer: Soon<V>;
   askedMs: number;
   isExpired?: true;
 }
@@ -21,15 +22,18 @@ export class Memo<K, V> {
     private readonly fetch: (key: K, last: V | undefined) => Promise<V>,
   ) {}
 
-  get(key: K): Promise<V> {
-    const nowMs = this.clock.monotonicMs();
-    let entry = this.entries.get(key);
-    if (entry?.isExpired) {
-      this.entries.set(key, (entry = { answer: entry.answer.then((last) => this.fetch(key, last)), askedMs: nowMs }));
-    } else if (!entry) {
+  get(key: K): Soon<V> {
+    const entry = this.entries.get(key);
+    if (entry?.isExpired)
+      return this.remember(
+        key,
+        Promise.resolve(entry.answer).then((last) => this.fetch(key, last)),
+      );
+    if (!entry) {
       if (this.entries.size >= MOST_KEYS) this.entries.delete(this.entries.keys().next().value!);
-      this.entries.set(key, (entry = { answer: this.fetch(key, undefined), askedMs: nowMs }));
-    } else if (nowMs - entry.askedMs > FRESH_MS) void this.refresh(key, entry);
+      return this.remember(key, this.fetch(key, undefined));
+    }
+    if (this.clock.monotonicMs() - entry.askedMs > FRESH_MS) void this.refresh(key, entry);
     return entry.answer;
   }
 
@@ -38,9 +42,18 @@ export class Memo<K, V> {
     for (const entry of this.entries.values()) entry.isExpired = true;
   }
 
+  private remember(key: K, answer: Promise<V>): Promise<V> {
+    const entry: Entry<V> = {
+      answer: answer.then((value) => (entry.answer = value)),
+      askedMs: this.clock.monotonicMs(),
+    };
+    this.entries.set(key, entry);
+    return entry.answer as Promise<V>;
+  }
+
   private async refresh(key: K, entry: Entry<V>): Promise<void> {
     entry.askedMs = Infinity;
-    entry.answer = Promise.resolve(await this.fetch(key, await entry.answer));
+    entry.answer = await this.fetch(key, await entry.answer);
     entry.askedMs = this.clock.monotonicMs();
   }
 }

@@ -49,6 +49,18 @@ export function deferred<T>(): Deferred<T> {
   return { promise, resolve, reject };
 }
 
+/** A value that is usually at hand. On the path of every request, each promise that is spared counts. */
+export type Soon<T> = T | Promise<T>;
+
+/** Goes on at once if it can, so `next` may throw as well as reject. */
+export function andThen<T, U>(value: Soon<T>, next: (value: T) => Soon<U>): Soon<U> {
+  return value instanceof Promise ? value.then(next) : next(value);
+}
+
+export function allOf<T>(values: Soon<T>[]): Soon<T[]> {
+  return values.some((value) => value instanceof Promise) ? Promise.all(values) : (values as T[]);
+}
+
 /** Like `Promise.all`, but a failure is reported only when nothing is running any more. */
 export async function allFinished<T>(work: readonly Promise<T>[]): Promise<T[]> {
   if (work.length === 1) return [await work[0]!];

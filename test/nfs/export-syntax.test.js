@@ -71,7 +71,8 @@ test('the narrowest rule decides, and the defaults are those of exports(5)', asy
       '/a 10.1.2.3 fd00::/64(rw,ro) 10.4.0.0/255.255.0.0',
     ]),
   );
-  const rule = (address, port = 1023) => table.all[0].ruleFor({ address, port }).then((found) => found && flags(found));
+  const rule = (address, port = 1023) =>
+    Promise.resolve(table.all[0].ruleFor({ address, port })).then((found) => found && flags(found));
   assert.deepEqual(
     await Promise.all([
       rule('192.0.2.1', 50_000),

@@ -91,7 +91,7 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
         await fs.settled();
       }
     };
-    const caller = (who) => fs.admit({ uid: 0, gid: 0, groups: [], root: [], isAbandoned: () => false, ...who });
+    const caller = async (who) => fs.admit({ uid: 0, gid: 0, groups: [], root: [], isAbandoned: () => false, ...who });
     /** On a slow machine a request may count as stalled. A client then sends it again. */
     const sent = (request) =>
       answered(caller().then(request)).catch((error) =>

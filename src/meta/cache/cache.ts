@@ -173,9 +173,9 @@ export class Cache {
 
   /** Whether the cache knows, with no load, that an inode has lost its last name and its last holder. */
   knowsRemoved(ino: Ino): boolean {
-    if (!this.sources.keys.has(keys.inode(ino)) || this.sources.isHeld(ino)) return false;
+    if (!this.sources.keys.has(ino) || this.sources.isHeld(ino)) return false;
     try {
-      return (this.sources.keys.get(keys.inode(ino), decodeInode)?.value.nlink ?? 0) === 0;
+      return (this.sources.keys.get(ino, decodeInode)?.value.nlink ?? 0) === 0;
     } catch {
       return false;
     }

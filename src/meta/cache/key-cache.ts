@@ -1,12 +1,19 @@
-import type { Etcd, Key, KeyValue, Revision, WatchEvent } from '../../etcd/etcd.js';
+import type { Etcd, Get, Key, KeyValue, Revision, WatchEvent } from '../../etcd/etcd.js';
 import { patiently } from '../../etcd/patience.js';
-import { get, txn } from '../../etcd/requests.js';
+import { txn } from '../../etcd/requests.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { deferred, type Deferred } from '../../runtime/waiting.js';
+import { inode, INODES, parseIno, type Ino } from '../keys.js';
 import { decoded } from '../records.js';
 import { BoundedMap, Evictable, Miss } from './bounded-map.js';
 
 const KEYS_PER_LOAD = 128;
+
+/** A key, or for an inode's key its number, which is quicker to look up and takes no memory. */
+export type Id = Key | Ino;
+
+const keyOf = (id: Id): Key => (typeof id === 'number' ? inode(id) : id);
+const idOf = (key: Key): Id => (key.startsWith(INODES) && parseIno(key.slice(INODES.length))) || key;
 
 /** A key's value, with what a comparison needs. */
 export interface Stored<T> {
@@ -31,8 +38,8 @@ class Slot extends Evictable {
 
 /** Single keys, present or known to be missing, all as of `revision()`. */
 export class KeyCache {
-  private readonly slots: BoundedMap<Slot>;
-  private wanted: [Key, Slot][] = [];
+  private readonly slots: BoundedMap<Id, Slot>;
+  private wanted: [Id, Slot][] = [];
 
   constructor(
     private readonly runtime: Runtime,
@@ -47,18 +54,19 @@ export class KeyCache {
     return this.slots.weight;
   }
 
-  has(key: Key): boolean {
-    const slot = this.slots.peek(key);
+  has(ino: Ino): boolean {
+    const slot = this.slots.peek(ino);
     return slot !== undefined && !slot.loading;
   }
 
   /** A key is always read with the same `decode`. */
-  get<T>(key: Key, decode: (value: Buffer) => T): Stored<T> | undefined {
-    const slot = this.slots.use(key) ?? this.want(key);
+  get<T>(name: Id, decode: (value: Buffer) => T): Stored<T> | undefined {
+    const id = typeof name === 'number' ? name : idOf(name);
+    const slot = this.slots.use(id) ?? this.want(id);
     if (slot.loading) throw new Miss(slot.loading.promise, slot);
     if (slot.stored && !slot.isDecoded) {
       const { value, revision, version } = slot.stored;
-      slot.stored = { value: decoded(key, Buffer.from(value as string, 'latin1'), decode), revision, version };
+      slot.stored = { value: decoded(keyOf(id), Buffer.from(value as string, 'latin1'), decode), revision, version };
       slot.isDecoded = true;
     }
     return slot.stored as Stored<T> | undefined;
@@ -66,8 +74,9 @@ export class KeyCache {
 
   /** An event settles its key, so it also overtakes a load of it. With `adopt`, a new key is kept unasked. */
   apply({ key, current }: WatchEvent, adopt: boolean): void {
-    let slot = this.slots.peek(key);
-    if (!slot && adopt && current) this.slots.set(key, (slot = new Slot()));
+    const id = idOf(key);
+    let slot = this.slots.peek(id);
+    if (!slot && adopt && current) this.slots.set(id, (slot = new Slot()));
     slot?.fill(current);
   }
 
@@ -79,11 +88,11 @@ export class KeyCache {
     this.slots.clear();
   }
 
-  private want(key: Key): Slot {
+  private want(id: Id): Slot {
     const slot = new Slot();
     slot.loading = deferred();
-    this.slots.set(key, slot);
-    if (this.wanted.push([key, slot]) === 1) queueMicrotask(() => this.loadWanted());
+    this.slots.set(id, slot);
+    if (this.wanted.push([id, slot]) === 1) queueMicrotask(() => this.loadWanted());
     return slot;
   }
 
@@ -91,18 +100,18 @@ export class KeyCache {
     while (this.wanted.length > 0) void this.load(this.wanted.splice(0, KEYS_PER_LOAD));
   }
 
-  private async load(wanted: readonly [Key, Slot][]): Promise<void> {
+  private async load(wanted: readonly [Id, Slot][]): Promise<void> {
     const revision = this.revision();
     const request = txn(
       [],
-      wanted.map(([key]) => ({ ...get(key), revision })),
+      wanted.map(([id]): Get => ({ op: 'get', key: keyOf(id), revision })),
     );
     try {
       const { results } = await patiently(this.runtime, () => this.etcd.txn(request));
       wanted.forEach(([, slot], index) => slot.loading && slot.fill(results[index]!.found[0]));
     } catch (error) {
-      for (const [key, slot] of wanted) {
-        if (slot.loading && this.slots.peek(key) === slot) this.slots.delete(key);
+      for (const [id, slot] of wanted) {
+        if (slot.loading && this.slots.peek(id) === slot) this.slots.delete(id);
         slot.loading?.reject(error);
       }
     }

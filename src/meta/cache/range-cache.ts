@@ -25,7 +25,7 @@ class Slot extends Evictable {
 
 /** Whole groups of keys (a directory's entries, a file's extents), all as of `revision()`. */
 export class RangeCache {
-  private readonly slots: BoundedMap<Slot>;
+  private readonly slots: BoundedMap<Key, Slot>;
 
   constructor(
     private readonly runtime: Runtime,

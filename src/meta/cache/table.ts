@@ -23,7 +23,14 @@ export class Table {
 
   apply(key: Key, kv: KeyValue | undefined): void {
     // The copy lets go of the message that the value came in.
-    const current = kv && { ...kv, value: Buffer.from(kv.value) };
+    const current = kv && {
+      key,
+      value: Buffer.from(kv.value),
+      revision: kv.revision,
+      created: kv.created,
+      version: kv.version,
+      lease: kv.lease,
+    };
     if (current) this.rows.set(key, current);
     else this.rows.delete(key);
     for (const listener of this.listeners) listener(key, current);

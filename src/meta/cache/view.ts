@@ -51,7 +51,7 @@ export class View {
 
   /** An inode's record, even if it is an orphan. */
   record(ino: Ino): Stored<Inode> | undefined {
-    const stored = this.sources.keys.get(keys.inode(ino), decodeInode);
+    const stored = this.sources.keys.get(ino, decodeInode);
     if (stored && stored.value.ino !== ino)
       throw new FsError('EIO', `damaged record ${keys.inode(ino)}: another inode's`);
     return stored;

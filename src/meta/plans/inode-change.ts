@@ -43,5 +43,5 @@ export function planContents(
     ...edit.deletedChunks.map((chunk) => remove(keys.extent(ino, chunk))),
   ];
   const blocks = edit.blockCount * (BLOCK_BYTES / SECTOR_BYTES);
-  return combine(planAttributes(inode, { ...changes, blocks }), { checks: [], writes });
+  return combine(planAttributes(inode, changed(changed(inode.value, changes), { blocks })), { checks: [], writes });
 }
