@@ -1,8 +1,14 @@
+import { setFlagsFromString } from 'node:v8';
 import { destination, pino } from 'pino';
 import { systemRuntime, type Runtime } from '../runtime/runtime.js';
 
 export function runtimeFor(node?: string): Runtime {
   return systemRuntime(pino({ base: { node, pid: process.pid } }, destination({ fd: 2, sync: true })));
+}
+
+/** Left alone, V8 lets a large heap grow to four times what is in use before it collects. */
+export function keepHeapTight(): void {
+  setFlagsFromString('--heap-growing-percent=50');
 }
 
 /** A second signal of the same kind kills the process. */

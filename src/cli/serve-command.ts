@@ -8,7 +8,7 @@ import { addEtcdOptions, etcdAccess, type EtcdOptions } from './etcd-options.js'
 import { addMonitoringOptions, monitorFor, type MonitoringFlags } from './monitoring-options.js';
 import { addFileExportOptions, fileExportOptions, type FileExportFlags } from './nbd-options.js';
 import { addNfsOptions, nfsOptions, type NfsFlags } from './nfs-options.js';
-import { runtimeFor, stopSignal } from './process.js';
+import { keepHeapTight, runtimeFor, stopSignal } from './process.js';
 import { option } from './program.js';
 import * as values from './values.js';
 
@@ -69,6 +69,7 @@ export function defineServe(command: Command): void {
     .addOption(option('--fence-option <[node:]name=value>', 'an argument for that agent; repeatable', values.repeated))
     .action(async (flags: ServeFlags) => {
       const stop = stopSignal();
+      keepHeapTight();
       const options = {
         access: etcdAccess(flags),
         device: deviceAccess(flags),

@@ -4,6 +4,16 @@ import { inBackground } from '../runtime/runtime.js';
 import { BlockBitmap, firstFreeRun } from '../storage/block-bitmap.js';
 import type { BlockRun } from '../storage/blocks.js';
 
+const MOST_HEADROOM_BLOCKS = 8192;
+
+/** A file that is being written in order. The allocator keeps it up to date. */
+export interface Stream {
+  /** The block after its last. */
+  nextBlock: number;
+  /** How long it has gone on. It is expected to go on as long again. */
+  blocks: number;
+}
+
 /** Hands out the blocks of the arenas that this run owns. A block is free if no extent names it and it is not held. */
 export class Allocator {
   /** Blocks that were handed out and that `usage` does not show yet: being written, pending, or being published. */
@@ -52,16 +62,12 @@ export class Allocator {
   }
 
   /** All `count` blocks or none. Each must be released or settled. */
-  take(count: number): BlockRun[] | undefined {
-    const runs = this.find(count);
-    const last = runs.at(-1);
-    if (!last || runs.reduce((sum, run) => sum + run.count, 0) < count) return undefined;
-    for (const run of runs) this.held.add(run);
-    const filling = this.arenas.findIndex(
-      (arena) => arena.first <= last.first && last.first < arena.first + arena.count,
-    );
-    if (filling > 0) this.arenas.push(...this.arenas.splice(0, filling));
-    this.cursor = last.first + last.count;
+  take(count: number, stream?: Stream): BlockRun[] | undefined {
+    const runs = (stream && this.continue(stream, count)) ?? this.takeAtCursor(count, stream);
+    if (runs && stream) {
+      stream.nextBlock = runs.at(-1)!.first + runs.at(-1)!.count;
+      stream.blocks += count;
+    }
     return runs;
   }
 
@@ -73,6 +79,36 @@ export class Allocator {
   /** Hands over blocks that were published at `revision`. From then on only their extents keep them. */
   settle(runs: readonly BlockRun[], revision: Revision): void {
     inBackground(this.usage.reached(revision).then(() => runs.forEach((run) => this.release(run))));
+  }
+
+  private takeAtCursor(count: number, stream: Stream | undefined): BlockRun[] | undefined {
+    const runs = this.find(count);
+    const last = runs.at(-1);
+    if (!last || runs.reduce((sum, run) => sum + run.count, 0) < count) return undefined;
+    for (const run of runs) this.held.add(run);
+    const filling = this.arenas.findIndex(
+      (arena) => arena.first <= last.first && last.first < arena.first + arena.count,
+    );
+    if (filling > 0) this.arenas.push(...this.arenas.splice(0, filling));
+    this.passOver(last, stream);
+    return runs;
+  }
+
+  private continue(stream: Stream, count: number): BlockRun[] | undefined {
+    const { nextBlock: first } = stream;
+    const arena = this.arenas.find((open) => open.first <= first && first + count <= open.first + open.count);
+    const run = arena && firstFreeRun(this.usage.referenced, this.held, first, first + count, count);
+    if (run?.count !== count) return undefined;
+    this.held.add(run);
+    if (arena === this.arenas[0] && first <= this.cursor && this.cursor <= first + count) this.passOver(run, stream);
+    return [run];
+  }
+
+  /** Moves the cursor past a run, and past room for its stream. Others get that room only on the next round. */
+  private passOver(run: BlockRun, stream: Stream | undefined): void {
+    const { first, count } = this.arenas[0]!;
+    const headroom = Math.min(stream?.blocks ?? 0, MOST_HEADROOM_BLOCKS);
+    this.cursor = Math.min(run.first + run.count + headroom, first + count);
   }
 
   /** Next fit, once round all the arenas, so that a stream of writes lies in order on the disk. */

@@ -16,6 +16,18 @@ const PATIENCE = 0.6;
 /** How long after it began a lease has surely ended, on a clock that runs up to a tenth faster than its holder's. */
 const lapseOf = (leaseMs: number): number => leaseMs * 1.1;
 
+/**
+ * Waits until every lease that another run has now has lapsed. Undefined if none can have one. A run's record says how
+ * long its leases are, and is kept until the last has lapsed.
+ */
+export function leasesLapsed(runtime: Runtime, { cache }: Store, own: Session): Promise<void> | undefined {
+  const leasesMs = knownRuns(cache)
+    .filter(({ node, generation }) => node !== own.node || generation !== own.generation)
+    .map(({ record }) => (record ? (record.readLeaseMs ?? 0) : LONGEST_READ_LEASE_MS));
+  const longestMs = Math.min(LONGEST_READ_LEASE_MS, Math.max(0, ...leasesMs));
+  return longestMs === 0 ? undefined : sleepUntil(runtime, runtime.clock.monotonicMs() + lapseOf(longestMs));
+}
+
 /** One peer that may answer from its cache, from when it puts its key until its last lease has lapsed. */
 class Reader {
   /** Nothing that it answers from now on is older than this revision. */
@@ -162,15 +174,9 @@ export class Readers {
     reader.dismiss();
   }
 
-  /** A run's record says how long its leases are, and is kept until the last has lapsed. */
   private waitOutUnseen(): void {
-    const { runtime, session } = this;
-    const leasesMs = knownRuns(this.store.cache)
-      .filter(({ node, generation }) => node !== session.node || generation !== session.generation)
-      .map(({ record }) => (record ? (record.readLeaseMs ?? 0) : LONGEST_READ_LEASE_MS));
-    const longestMs = Math.min(LONGEST_READ_LEASE_MS, Math.max(0, ...leasesMs));
-    if (longestMs === 0) return;
-    const lapsed = sleepUntil(runtime, runtime.clock.monotonicMs() + lapseOf(longestMs));
+    const lapsed = leasesLapsed(this.runtime, this.store, this.session);
+    if (!lapsed) return;
     const blind = Promise.all([this.blind, lapsed]).then(() => {
       if (this.blind === blind) this.blind = undefined;
     });

@@ -8,7 +8,7 @@ import { RangeLock } from '../runtime/range-lock.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
-import { Allocator } from './allocator.js';
+import { Allocator, type Stream } from './allocator.js';
 import { Arenas, quarantinedBytes, type Claimed } from './arenas.js';
 import type { DeviceSize } from './growth.js';
 import type { Session } from './join.js';
@@ -48,8 +48,8 @@ export class Space {
     }
   }
 
-  async allocate(count: number): Promise<BlockRun[]> {
-    const runs = this.allocator.take(count) ?? (await this.shortages.during(0, 1, () => this.procure(count)));
+  async allocate(count: number, stream?: Stream): Promise<BlockRun[]> {
+    const runs = this.allocator.take(count, stream) ?? (await this.shortages.during(0, 1, () => this.procure(count)));
     // A cache that still shows the blocks in their old file would pass a read of them.
     await this.readers.confirmed(this.usage.lastFreed);
     return runs;

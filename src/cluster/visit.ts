@@ -12,8 +12,7 @@ import { Timestamps } from '../meta/timestamp.js';
 import { lifetimeWithin, type Lifetime, type Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
 import { freeTimeSlot, type Session } from './join.js';
-import { dialPeer } from './peer-program.js';
-import { Readers } from './readers.js';
+import { leasesLapsed } from './readers.js';
 
 const LEASE_TTL_MS = 10_000;
 const GENERATION = 1;
@@ -45,9 +44,9 @@ export async function visit<T>(
     const timestamps = new Timestamps(runtime.clock, session.timeSlot);
     const store = new Store(runtime, withLeasedMarkers(etcd, session), format, session, timestamps, CACHE_LIMITS);
     await store.cache.start();
-    const readers = new Readers(runtime, store, session, dialPeer);
     const result = await work({ runtime, etcd, session, store });
-    await readers.settled();
+    // Then every node shows the changes. Asking them would be quicker, but they may be out of this host's reach.
+    await leasesLapsed(runtime, store, session);
     return result;
   } finally {
     runtime.end('its visit is over');

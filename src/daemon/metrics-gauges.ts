@@ -50,7 +50,11 @@ const GAUGES: readonly (readonly [name: string, help: string, read: Reading])[] 
   ['etcfs_members', 'Live nodes.', ofCluster(({ store }) => store.cache.table(keys.MEMBERS).all().length)],
   ['etcfs_quarantined_arenas', 'Arenas of runs that are neither members nor cut off.', ofCluster(quarantinedArenas)],
   ['etcfs_scrub_last_pass_timestamp_seconds', 'When the last pass of the scrubber ended.', scrubbedAtSeconds],
-  ['etcfs_cache_records', 'Inodes and other records in the cache.', ({ run }) => run?.store.cache.size.keys],
+  [
+    'etcfs_cache_records',
+    'Inodes and other records in the cache.',
+    ({ run }) => run && run.store.cache.size.inodes + run.store.cache.size.keys,
+  ],
   ['etcfs_cache_index_entries', 'Names and extents in the cache.', ({ run }) => run?.store.cache.size.indexed],
 ];
 

@@ -103,7 +103,7 @@ export class FileWriter {
     const verifier = this.parts.verifier.current;
     const start = blockFloor(offset);
     const blocks = await this.withRestOfBlocks(ino, offset, data);
-    const runs = await space.allocate(blockCeil(blocks.length) / BLOCK_BYTES);
+    const runs = await space.allocate(blockCeil(blocks.length) / BLOCK_BYTES, file.streamFor(start, blocks.length));
     let written: Written | undefined;
     try {
       const spans = spansOver(runs, start, blocks.length);

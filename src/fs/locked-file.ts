@@ -1,4 +1,4 @@
-import type { Allocator } from '../cluster/allocator.js';
+import type { Allocator, Stream } from '../cluster/allocator.js';
 import type { InodeLock } from '../cluster/inode-locks.js';
 import { present } from '../etcd/requests.js';
 import type { View } from '../meta/cache/view.js';
@@ -21,6 +21,8 @@ const MOST_PENDING_BLOCKS = 32_768;
 const MOST_PENDING_SPANS = 4096;
 /** Each adds a write to the publication. */
 const MOST_QUEUED_REQUESTS = 32;
+/** Smaller writes are better off side by side, where those of many files go to the device as one. */
+const LEAST_STREAMED_BYTES = 64 << 10;
 
 /** The lock was broken, or went with its file. Work under it starts again from the top. */
 export class LockLost extends Error {}
@@ -47,6 +49,7 @@ export class LockedFile {
   private pending: Unpublished | undefined;
   /** What a publication has taken. A commit may name its blocks, so only that publication lets them go. */
   private publishing: Unpublished | undefined;
+  private stream: (Stream & { end: number }) | undefined;
   private lost = false;
 
   constructor(
@@ -80,6 +83,14 @@ export class LockedFile {
   over(inode: Inode): Inode {
     const published = this.publishing?.over(inode) ?? inode;
     return this.pending?.over(published) ?? published;
+  }
+
+  /** The stream that a large write of whole blocks goes on with, or begins. */
+  streamFor(offset: number, length: number): Stream | undefined {
+    if (length < LEAST_STREAMED_BYTES) return undefined;
+    const stream = this.stream?.end === offset ? this.stream : { nextBlock: -1, blocks: 0, end: 0 };
+    stream.end = offset + length;
+    return (this.stream = stream);
   }
 
   assertHeld(): void {

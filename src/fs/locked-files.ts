@@ -13,8 +13,9 @@ import { LockedFile, LockLost, type Publisher } from './locked-file.js';
 const SWEEP_EVERY_MS = 1000;
 /** A lock that nothing has used for this many sweeps goes back. */
 const IDLE_SWEEPS = 3;
-/** A file that is never idle is published this often. */
+/** A file that is never idle is published this often. Idle locks go back then too, or as soon as there are many. */
 const PUBLISH_SWEEPS = 5;
+const WORTH_A_COMMIT = 128;
 
 /** This run's hold on one inode's lock, from asking for it until it is given back or lost. */
 interface Tenure {
@@ -204,10 +205,13 @@ export class LockedFiles {
 
   private sweep(): void {
     this.sweeps++;
+    const isDue = this.sweeps % PUBLISH_SWEEPS === 0;
+    const idle: Tenure[] = [];
     for (const tenure of this.tenures.values()) {
-      if (tenure.users === 0 && this.sweeps - tenure.lastUsedSweep >= IDLE_SWEEPS) inBackground(this.end(tenure));
-      else if (this.sweeps % PUBLISH_SWEEPS === 0) inBackground(this.publishQuietly(tenure.file));
+      if (tenure.users === 0 && this.sweeps - tenure.lastUsedSweep >= IDLE_SWEEPS) idle.push(tenure);
+      else if (isDue) inBackground(this.publishQuietly(tenure.file));
     }
+    if (isDue || idle.length >= WORTH_A_COMMIT) for (const tenure of idle) inBackground(this.end(tenure));
   }
 }
 

@@ -14,17 +14,29 @@ export const counterTooLow = (ino: Ino): FsError =>
 export class InodeNumbers {
   private next = 0;
   private end = 0;
-  private reserving: Promise<void> | undefined;
+  /** The first number of the block after this one. It is reserved ahead, so that creates do not wait for it. */
+  private following: Promise<number> | undefined;
 
   constructor(private readonly store: Store) {}
 
   async take(): Promise<Ino> {
-    while (this.next === this.end)
-      await (this.reserving ??= this.reserve().finally(() => (this.reserving = undefined)));
+    while (this.next === this.end) {
+      const following = (this.following ??= this.reserve());
+      const first = await following;
+      if (this.following !== following) continue;
+      [this.next, this.end, this.following] = [first, first + NUMBERS_PER_RESERVATION, undefined];
+    }
+    if (this.end - this.next <= NUMBERS_PER_RESERVATION / 2) this.following ??= this.reserve();
     return this.next++ as Ino;
   }
 
-  private async reserve(): Promise<void> {
+  private reserve(): Promise<number> {
+    const first = this.commit();
+    first.catch(() => (this.following = undefined));
+    return first;
+  }
+
+  private async commit(): Promise<number> {
     const { plan } = await this.store.commit((view) => {
       const counter = view.counter(INODE_COUNTER);
       const first = Math.max(counter.value, FIRST_FREE_INO);
@@ -34,7 +46,6 @@ export class InodeNumbers {
         writes: [put(INODE_COUNTER, encodeUint64(first + NUMBERS_PER_RESERVATION))],
       };
     });
-    this.next = plan.first;
-    this.end = plan.first + NUMBERS_PER_RESERVATION;
+    return plan.first;
   }
 }

@@ -1,5 +1,5 @@
 import type { Ino } from './keys.js';
-import { readInt64, readUint64, writeInt64 } from './records.js';
+import { readInt64, readUint32, readUint64, writeInt64 } from './records.js';
 import type { Timestamp } from './timestamp.js';
 
 export const FileType = {
@@ -19,7 +19,7 @@ export const MAX_LINKS = 2 ** 31 - 1;
 
 const TYPE_BITS = 0o170000;
 const TYPES: ReadonlySet<number> = new Set(Object.values(FileType));
-const RECORD_BYTES = 84;
+export const INODE_BYTES = 84;
 /** A record without the nanosecond fields. */
 const SHORT_RECORD_BYTES = 72;
 
@@ -67,7 +67,7 @@ function writeTime(bytes: Buffer, { seconds, nanos }: Timestamp, index: number):
 }
 
 export function encodeInode(inode: Inode): Buffer {
-  const bytes = Buffer.allocUnsafe(RECORD_BYTES);
+  const bytes = Buffer.allocUnsafe(INODE_BYTES);
   writeInt64(bytes, inode.ino, 0);
   writeInt64(bytes, inode.size, 8);
   writeInt64(bytes, inode.blocks, 16);
@@ -84,27 +84,41 @@ export function encodeInode(inode: Inode): Buffer {
 }
 
 export function decodeInode(bytes: Buffer): Inode {
-  if (bytes.length !== RECORD_BYTES && bytes.length !== SHORT_RECORD_BYTES) {
-    throw new Error(`${bytes.length} bytes, not ${RECORD_BYTES} or ${SHORT_RECORD_BYTES}`);
+  if (bytes.length !== INODE_BYTES && bytes.length !== SHORT_RECORD_BYTES) {
+    throw new Error(`${bytes.length} bytes, not ${INODE_BYTES} or ${SHORT_RECORD_BYTES}`);
   }
-  const mode = bytes.readUInt32BE(24);
-  if (!TYPES.has(mode & TYPE_BITS)) throw new Error('no known file type');
-  const time = (index: number): Timestamp => ({
-    seconds: readInt64(bytes, 48 + 8 * index),
-    nanos: bytes.length === RECORD_BYTES ? bytes.readUInt32BE(SHORT_RECORD_BYTES + 4 * index) : 0,
-  });
+  if (!TYPES.has(bytes.readUInt32BE(24) & TYPE_BITS)) throw new Error('no known file type');
+  return decodeInodeAt(bytes.length === INODE_BYTES ? bytes : Buffer.concat([bytes], INODE_BYTES), 0);
+}
+
+/** Whether `decodeInodeAt` can take the record as it is. */
+export function isSoundInode(bytes: Buffer): boolean {
+  try {
+    decodeInode(bytes);
+    return bytes.length === INODE_BYTES;
+  } catch {
+    return false;
+  }
+}
+
+const readTime = (bytes: Buffer, at: number, index: number): Timestamp => ({
+  seconds: readInt64(bytes, at + 48 + 8 * index),
+  nanos: readUint32(bytes, at + SHORT_RECORD_BYTES + 4 * index),
+});
+
+export function decodeInodeAt(bytes: Buffer, at: number): Inode {
   return {
-    ino: readUint64(bytes, 0) as Ino,
-    size: readUint64(bytes, 8),
-    blocks: readUint64(bytes, 16),
-    mode,
-    nlink: bytes.readUInt32BE(28),
-    uid: bytes.readUInt32BE(32),
-    gid: bytes.readUInt32BE(36),
-    rdev: bytes.readUInt32BE(40),
-    blksize: bytes.readUInt32BE(44),
-    atime: time(0),
-    mtime: time(1),
-    ctime: time(2),
+    ino: readUint64(bytes, at) as Ino,
+    size: readUint64(bytes, at + 8),
+    blocks: readUint64(bytes, at + 16),
+    mode: readUint32(bytes, at + 24),
+    nlink: readUint32(bytes, at + 28),
+    uid: readUint32(bytes, at + 32),
+    gid: readUint32(bytes, at + 36),
+    rdev: readUint32(bytes, at + 40),
+    blksize: readUint32(bytes, at + 44),
+    atime: readTime(bytes, at, 0),
+    mtime: readTime(bytes, at, 1),
+    ctime: readTime(bytes, at, 2),
   };
 }

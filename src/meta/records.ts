@@ -31,8 +31,15 @@ export function writeInt64(target: Buffer, value: number, offset: number): void 
   target.writeUInt32BE(value - high * WORD, offset + 4);
 }
 
+/** Buffer's own method checks its arguments, which takes longer than the read. */
+const readInt32 = (source: Buffer, at: number): number =>
+  (source[at]! << 24) | (source[at + 1]! << 16) | (source[at + 2]! << 8) | source[at + 3]!;
+
+export const readUint32 = (source: Buffer, offset: number): number => readInt32(source, offset) >>> 0;
+
 export function readInt64(source: Buffer, offset: number): number {
-  const [high, low] = [source.readInt32BE(offset), source.readInt32BE(offset + 4)];
+  const high = readInt32(source, offset);
+  const low = readInt32(source, offset + 4);
   // An integer takes no memory of its own in a record, where the result of the product would.
   if (high === 0 && low >= 0) return low;
   const value = high * WORD + (low >>> 0);

@@ -273,7 +273,7 @@ for (const [damage, planted, expected, places] of CASES) {
     const after = await raw.all();
     if (!places) {
       for (const keys of [before, after])
-        for (const key of keys.keys()) if (/^(commit|scan):/.test(key)) keys.delete(key);
+        for (const key of keys.keys()) if (/^(commit|scan|reader):/.test(key)) keys.delete(key);
       return assert.deepEqual([left, after], [expected.toSorted(), before]);
     }
     assert.deepEqual(left, []);

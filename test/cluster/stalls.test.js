@@ -15,6 +15,7 @@ import { cleanup } from '../support/system.js';
 import { Tcp } from '../support/tcp.js';
 
 const STALL_MS = 1200;
+const READ_LEASE_MS = 100;
 
 async function setUp(t) {
   const { format, addNode } = await startFilesystem(t);
@@ -36,9 +37,10 @@ async function setUp(t) {
   /** Each begins a stall of node A, and returns what ends it. */
   const stalls = {
     'between two runs': () => (server.serve(undefined), serve),
-    'without etcd': () => {
+    'without etcd': async () => {
       const held = gate();
       a.etcdTaps.get = async (real, request) => (await held.pass(), real(request));
+      await sleep(READ_LEASE_MS);
       return held.open;
     },
     'behind reads of a hung device': () => {
@@ -55,7 +57,7 @@ async function setUp(t) {
 for (const kind of ['between two runs', 'without etcd', 'behind reads of a hung device']) {
   test(`a write that waited ${kind} is dropped if a peer went on meanwhile`, async (t) => {
     const { b, ino, stalls, writeOld } = await setUp(t);
-    const end = stalls[kind]();
+    const end = await stalls[kind]();
     const old = writeOld();
     await sleep(STALL_MS);
     await b.write(ino, 0, 'newer');
@@ -66,7 +68,7 @@ for (const kind of ['between two runs', 'without etcd', 'behind reads of a hung 
 
 test('it is carried out if no peer has committed anything', async (t) => {
   const { b, ino, stalls, writeOld } = await setUp(t);
-  const end = stalls['without etcd']();
+  const end = await stalls['without etcd']();
   const old = writeOld();
   await sleep(STALL_MS);
   end();

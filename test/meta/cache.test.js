@@ -116,7 +116,8 @@ test("a directory's record that is put back by hand does not pass for a new, emp
 });
 
 test('a load that fails is tried again', async () => {
-  const node = await addNode('retry');
+  const node = await addNode('retry', { readLeaseMs: 0 });
+  await node.fs.capacity();
   const faults = ['unsure', 'compacted'];
   node.etcdTaps.txn = (real, request) =>
     faults.length > 0 ? Promise.reject(new EtcdError(faults.pop(), '')) : real(request);
@@ -125,7 +126,7 @@ test('a load that fails is tried again', async () => {
 });
 
 test('a small cache stays within its bounds, and lists a directory larger than its index while that changes', async () => {
-  const cacheLimits = { keys: 40, indexed: 60, indexedNames: 25 };
+  const cacheLimits = { inodes: 20, keys: 40, indexed: 60, indexedNames: 25 };
   const node = await addNode('small', { cacheLimits });
   const directory = await node.mkdir('large');
   const inos = await inParallel(200, 20, (index) => node.create(`f${index}`, directory));
@@ -137,8 +138,8 @@ test('a small cache stays within its bounds, and lists a directory larger than i
     inos.map((_, index) => `f${index}`).sort(),
   );
   for (const index of [0, 77, 199]) assert.equal(`${await node.read(inos[index])}`, `${index}`);
-  const { keys, indexed } = node.store.cache.size;
-  assert(keys <= cacheLimits.keys && indexed <= cacheLimits.indexed, `${keys} keys and ${indexed} indexed`);
+  for (const [kind, size] of Object.entries(node.store.cache.size))
+    assert(size <= cacheLimits[kind], `${size} ${kind}`);
 });
 
 test('names whose cookies collide come in one page', async () => {

@@ -48,7 +48,7 @@ test("each host's loopback is its own client, whose locks go when that host has 
   ];
   for (const host of hosts) await locks.lock(asker(ino, '127.0.0.1', { host }), bytes(0), 1);
   const boots = () => [...locks.index.file(ino).holdings.values()].map(({ owner }) => owner.host.boot).join();
-  const recovery = new Recovery(node.lifetime, locks, hosts[1], { speaksForHost: () => true });
+  const recovery = new Recovery(node.lifetime, locks, hosts[1], { speaksForHost: () => true, fs: node.fs });
   recovery.tend().catch(() => {});
   await eventually('the old boot to go', () => boots() === 'new,other');
   await recovery.rebooted({ address: '127.0.0.1' }, 'n', 3);
@@ -77,7 +77,9 @@ test('a node that was slow sends no grant for a wait that the client has since w
     real(request).then((reply) =>
       JSON.stringify(request).includes('file_lock') ? pause.pass().then(() => reply) : reply,
     );
-  new Granter(slow.lifetime, slow.store, new FileLocks(slow.store), callbacks, {}).tend().catch(() => {});
+  new Granter(slow.lifetime, slow.store, new FileLocks(slow.store), callbacks, {}, () => slow.fs.settled())
+    .tend()
+    .catch(() => {});
   await locks.unlock(holder, bytes(0));
   await pause.reached;
   await node.store.cache.barrier();

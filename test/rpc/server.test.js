@@ -1,19 +1,21 @@
 import assert from 'node:assert/strict';
+import { hash } from 'node:crypto';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { RpcServer } from '#etcfs/rpc/server.js';
+import { isAligned } from '#etcfs/runtime/buffer-pool.js';
 import { NO_METER } from '#etcfs/runtime/meter.js';
 import { startCluster } from '../support/cluster.js';
 import { gate, testRuntime } from '../support/in-process.js';
 import { callMessage, handleOf, MOUNT, NFS, Nfs, ok, opaque, ROOT, xdr } from '../support/nfs.js';
 import { seeded } from '../support/seeded.js';
-import { cleanup, eventually, wholeFile } from '../support/system.js';
+import { cleanup, eventually, inParallel, wholeFile } from '../support/system.js';
 import { record, Tcp } from '../support/tcp.js';
 
 const { node, nfs, root } = await startCluster(wholeFile());
 
-async function open(t, port = node.port) {
-  const tcp = await Tcp.open(port);
+async function open(t, port = node.port, options) {
+  const tcp = await Tcp.open(port, options);
   cleanup(t, () => tcp.close());
   return tcp;
 }
@@ -115,6 +117,7 @@ async function serveOne(t, handle, meter = NO_METER) {
   const tcp = await open(t, port);
   return {
     tcp,
+    port,
     flood: (count) =>
       Promise.all(Array.from({ length: count }, (_, xid) => tcp.call(callMessage({ xid, program: 1, procedure: 0 })))),
   };
@@ -176,4 +179,69 @@ test('large replies are not made faster than the client reads them', async (t) =
   assert(made < 50, `${made} replies were made`);
   tcp.socket.resume();
   assert.equal((await replies).length, 100);
+});
+
+const NULL_CALL = callMessage({ xid: 1, program: 1, procedure: 0 });
+const OTHER_CLIENT = { localAddress: '127.0.0.2' };
+
+test("one client's connections share a budget of calls, and each can still make one", async (t) => {
+  const held = gate();
+  let started = 0;
+  const { port } = await serveOne(
+    t,
+    ({ exchange }) => exchange.peer.address === '127.0.0.1' && (started++, held.pass()),
+  );
+  const calls = Buffer.concat(Array(128).fill(record(NULL_CALL)));
+  for (let count = 1; count <= 8; count++) {
+    (await open(t, port)).socket.write(calls);
+    await eventually('calls to start', () => started === (count <= 4 ? count * 128 : 512 + count - 4));
+  }
+  await (await open(t, port, OTHER_CLIENT)).call(NULL_CALL);
+  assert.equal(started, 516);
+  held.open();
+  await eventually('the rest', () => started === 8 * 128);
+});
+
+test('records that never end hold up only their own client, until their connections close', async (t) => {
+  const { port } = await serveOne(t, () => {});
+  const large = callMessage({ xid: 1, program: 1, procedure: 0, args: Buffer.alloc(1 << 20) });
+  const stuck = await inParallel(70, 70, () => open(t, port));
+  for (const { socket } of stuck) socket.write(record(large).subarray(0, 1000));
+  await (await open(t, port, OTHER_CLIENT)).call(large);
+  const own = (await open(t, port)).call(large);
+  assert.equal(await Promise.race([own, sleep(200, 'waiting')]), 'waiting');
+  for (const tcp of stuck) tcp.close();
+  await own;
+});
+
+test('unread replies on many connections are bounded together, and another client gets its own', async (t) => {
+  let made = 0;
+  const { port } = await serveOne(t, async ({ exchange }, reply) => {
+    reply.opaque(await exchange.reserve(1 << 20));
+    made++;
+  });
+  const deaf = await inParallel(10, 10, () => open(t, port));
+  for (const { socket } of deaf) socket.pause().write(Buffer.concat(Array(40).fill(record(NULL_CALL))));
+  await eventually('replies', () => made >= 48);
+  assert((await (await open(t, port, OTHER_CLIENT)).call(NULL_CALL)).length > 1 << 20);
+  await sleep(300);
+  // The kernel holds a few for each socket, which the node has let go of.
+  assert(made < 48 + 10 * 8, `${made} replies were made`);
+});
+
+test('a large call is whole and aligned at its end, however it arrives, beside others that do', async (t) => {
+  const random = seeded(8);
+  const { port } = await serveOne(t, async ({ args }, reply) => {
+    const data = args.opaque();
+    await sleep(1);
+    reply.bool(isAligned(data)).fixed(hash('sha256', data, 'buffer'));
+  });
+  await inParallel(4, 4, async () => {
+    const tcp = await open(t, port);
+    await inParallel(24, 4, async (xid) => {
+      const data = Buffer.alloc(random.pick([4, 5000, 70_000, 128 << 10, 1 << 20]), random.bytes(13));
+      const reply = await tcp.call(callMessage({ xid, program: 1, procedure: 0, args: opaque(data) }));
+      assert.deepEqual(reply.subarray(24), xdr(Number(data.length % 4096 === 0), hash('sha256', data, 'buffer')));
+    });
+  });
 });

@@ -17,7 +17,7 @@ const BLOCK = 4096;
 const STORM_MS = 15_000;
 const CONVERGE_WITHIN_MS = 300_000;
 const CHECK_EVERY_REVISIONS = 16;
-const TINY_CACHE = { keys: 12, indexed: 24, indexedNames: 4 };
+const TINY_CACHE = { inodes: 6, keys: 12, indexed: 24, indexedNames: 4 };
 
 /** A run of many seeds must have seen each of these. */
 // prettier-ignore

@@ -46,7 +46,7 @@ test('more transfers than the pool has buffers all complete, and a reused buffer
 function hurried(t) {
   let nowMs = 0;
   const after = (_, callback) => ((nowMs += 1000), setImmediate(callback), () => {});
-  return { ...testRuntime(t), clock: { monotonicMs: () => nowMs, after } };
+  return { ...testRuntime(t), clock: { monotonicMs: () => nowMs, after, soon: setImmediate } };
 }
 
 test('while the whole device fails a transfer waits, and its cache counts as lost', async (t) => {
@@ -80,4 +80,19 @@ test('a device that fails once and is back for the probe has still lost its cach
   const device = { read: async () => {}, write: async () => failures-- > 0 && failure('EIO') };
   await new Disk(hurried(t), device, () => losses++).write(4096, Buffer.of(1));
   assert.equal(losses, 1);
+});
+
+test('small writes that follow each other go as one, each padded to its block, and fail together', async (t) => {
+  const writes = [];
+  const disk = new Disk(testRuntime(t), { write: async (...write) => void writes.push(write) }, () => {});
+  const [a, b, c] = [Buffer.alloc(4096, 'a'), Buffer.from('b'), Buffer.alloc(4096, 'c')];
+  await Promise.all([disk.write(4096, a), disk.write(8192, b), disk.write(40_960, a), disk.write(12_288, c)]);
+  await disk.write(16_384, a);
+  assert.deepEqual(writes, [
+    [4096, Buffer.concat([a, b, Buffer.alloc(4095), c])],
+    [40_960, a],
+    [16_384, a],
+  ]);
+  const full = new Disk(testRuntime(t), { write: () => failure('ENOSPC') }, () => {});
+  await Promise.all([4096, 8192].map((offset) => assert.rejects(full.write(offset, a), { full: true })));
 });

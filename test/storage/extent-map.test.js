@@ -13,7 +13,7 @@ const ARENA = 1024 * B;
 const span = (block, diskBlock, blocks) => ({ offset: block * B, diskOffset: diskBlock * B, length: blocks * B });
 const shape = (extents) =>
   extents.map(({ offset, diskOffset, length, sequence }) => [offset / B, diskOffset / B, length / B, sequence]);
-const whole = (map) => shape(map.within(0, Infinity));
+const whole = (map) => shape(map.within(0, Infinity).map((shown) => ({ ...map.get(shown.chunk), ...shown })));
 
 function mapOf(...extents) {
   const map = new ExtentMap();

@@ -2,12 +2,14 @@ import { join } from 'node:path';
 import { pino } from 'pino';
 import { NO_FENCE } from '#etcfs/cluster/fencing.js';
 import { linuxHost } from '#etcfs/cluster/host.js';
+import { dialPeer, peerProgram } from '#etcfs/cluster/peer-program.js';
 import { localRoute } from '#etcfs/cluster/route.js';
 import { makeFilesystem } from '#etcfs/daemon/init.js';
 import { startRun } from '#etcfs/daemon/run.js';
 import { EtcdClient } from '#etcfs/etcd/client.js';
 import { CACHE_LIMITS } from '#etcfs/meta/cache/cache.js';
 import { FileType } from '#etcfs/meta/inode.js';
+import { RpcServer } from '#etcfs/rpc/server.js';
 import { lifetimeWithin, systemRuntime } from '#etcfs/runtime/runtime.js';
 import { FileDevice, makeSparseFile } from '#etcfs/storage/file-device.js';
 import { startEtcd } from './etcd.js';
@@ -46,26 +48,19 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
   cleanup(t, () => file.close());
   const format = await makeFilesystem(testRuntime(t), etcdClient(t, server), file, { deviceBytes, arenaBytes });
 
-  const leases = new Map();
-  const dial = (_, { token, addresses }) => ({
-    confirm: (revision) =>
-      leases
-        .get(addresses[0].host)
-        ?.confirm(Buffer.from(token, 'hex'), revision)
-        .catch(() => false) ?? Promise.resolve(false),
-    close() {},
-  });
-
   async function addNode(node = 'a', settings = {}, firstEtcdTaps = {}) {
     const [etcd, etcdTaps] = tapped(etcdClient(t, server), firstEtcdTaps);
     const [device, deviceTaps] = tapped(file);
     const lifetime = testRuntime(t);
     const host = settings.host ?? (await linuxHost());
+    const peers = new RpcServer(lifetime);
+    const peerAddress = await peers.listen({ host: '127.0.0.1', port: 0 });
+    lifetime.signal.addEventListener('abort', () => peers.close());
     const defaults = {
       leaseTtlMs: 30_000,
       readLeaseMs: 100,
-      peerAddresses: () => [{ host: node, port: 2049 }],
-      dial,
+      peerAddresses: () => [peerAddress],
+      dial: dialPeer,
       timeQueueMs: 100,
       etcdQuotaBytes: 2 ** 31,
       scrubKeysPerSecond: 0,
@@ -83,7 +78,7 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
       ...settings,
     });
     const { fs } = run;
-    leases.set(node, run.lease);
+    peers.serve([peerProgram(run.lease)]);
     const answered = async (work) => {
       try {
         return await work;
@@ -104,6 +99,7 @@ export async function startFilesystem(t, { deviceBytes = 64 << 20, arenaBytes = 
     return {
       ...run,
       lifetime,
+      peers,
       etcdTaps,
       deviceTaps,
       caller,

@@ -10,8 +10,8 @@ export abstract class Evictable {
 }
 
 /** Keeps the total weight of unpinned entries within a capacity, dropping those not used since the last sweep. */
-export class BoundedMap<K, Entry extends Evictable> {
-  private readonly entries = new Map<K, Entry>();
+export class BoundedMap<Entry extends Evictable> {
+  private readonly entries = new Map<string, Entry>();
   private total = 0;
 
   constructor(private readonly capacity: number) {}
@@ -20,17 +20,17 @@ export class BoundedMap<K, Entry extends Evictable> {
     return this.total;
   }
 
-  use(key: K): Entry | undefined {
+  use(key: string): Entry | undefined {
     const entry = this.entries.get(key);
     if (entry) entry.used = true;
     return entry;
   }
 
-  peek(key: K): Entry | undefined {
+  peek(key: string): Entry | undefined {
     return this.entries.get(key);
   }
 
-  set(key: K, entry: Entry): void {
+  set(key: string, entry: Entry): void {
     this.delete(key);
     this.entries.set(key, entry);
     this.weigh(entry, 1);
@@ -41,7 +41,7 @@ export class BoundedMap<K, Entry extends Evictable> {
     entry.weight = weight;
   }
 
-  delete(key: K): void {
+  delete(key: string): void {
     this.total -= this.entries.get(key)?.weight ?? 0;
     this.entries.delete(key);
   }

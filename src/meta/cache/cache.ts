@@ -16,7 +16,6 @@ import { backOff } from '../../runtime/waiting.js';
 import type { Span } from '../../storage/spans.js';
 import { grown, type Format } from '../format.js';
 import { noneIfRefused } from '../fs-error.js';
-import { decodeInode } from '../inode.js';
 import * as keys from '../keys.js';
 import type { Ino } from '../keys.js';
 import { Miss, type Evictable } from './bounded-map.js';
@@ -27,7 +26,8 @@ import { Table } from './table.js';
 import { newDirectoryIndex, View, type Sources } from './view.js';
 
 export interface CacheLimits {
-  /** Inodes and other single records. */
+  readonly inodes: number;
+  /** Other single records. */
   readonly keys: number;
   /** Directory entries and extents together. */
   readonly indexed: number;
@@ -35,10 +35,15 @@ export interface CacheLimits {
   readonly indexedNames: number;
 }
 
-export const CACHE_LIMITS: CacheLimits = { keys: 300_000, indexed: 1_000_000, indexedNames: 250_000 };
+export const CACHE_LIMITS: CacheLimits = {
+  inodes: 1_500_000,
+  keys: 150_000,
+  indexed: 1_250_000,
+  indexedNames: 250_000,
+};
 
 /** What was just written is about to be read. */
-const ADOPTED_FAMILIES: ReadonlySet<Key> = new Set([keys.INODES, keys.DIRTIMES, keys.PARENTS]);
+const ADOPTED_FAMILIES: ReadonlySet<Key> = new Set([keys.DIRTIMES, keys.PARENTS]);
 const TABLE_FAMILIES = [
   keys.MEMBERS,
   keys.RUNS,
@@ -82,7 +87,7 @@ export class Cache {
   ) {
     const revision = (): Revision => this.shown;
     this.sources = {
-      keys: new KeyCache(runtime, etcd, revision, limits.keys),
+      keys: new KeyCache(runtime, etcd, revision, limits),
       ranges: new RangeCache(runtime, etcd, revision, limits.indexed),
       isHeld: (ino) =>
         this.table(keys.HOLDS)
@@ -110,8 +115,8 @@ export class Cache {
   }
 
   /** How much it holds, in the units of its limits. */
-  get size(): Pick<CacheLimits, 'keys' | 'indexed'> {
-    return { keys: this.sources.keys.size, indexed: this.sources.ranges.size };
+  get size(): Omit<CacheLimits, 'indexedNames'> {
+    return { ...this.sources.keys.size, indexed: this.sources.ranges.size };
   }
 
   start(): Promise<void> {
@@ -173,12 +178,8 @@ export class Cache {
 
   /** Whether the cache knows, with no load, that an inode has lost its last name and its last holder. */
   knowsRemoved(ino: Ino): boolean {
-    if (!this.sources.keys.has(ino) || this.sources.isHeld(ino)) return false;
-    try {
-      return (this.sources.keys.get(ino, decodeInode)?.value.nlink ?? 0) === 0;
-    } catch {
-      return false;
-    }
+    const stored = this.sources.keys.inodeAtHand(ino);
+    return (stored === 'missing' || stored?.value.nlink === 0) && !this.sources.isHeld(ino);
   }
 
   private async readLoading<T>(reader: (view: View) => T): Promise<T> {

@@ -3,17 +3,15 @@ import { patiently } from '../../etcd/patience.js';
 import { txn } from '../../etcd/requests.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { deferred, type Deferred } from '../../runtime/waiting.js';
+import { decodeInode, type Inode } from '../inode.js';
 import { inode, INODES, parseIno, type Ino } from '../keys.js';
 import { decoded } from '../records.js';
 import { BoundedMap, Evictable, Miss } from './bounded-map.js';
+import { InodeTable } from './inode-table.js';
 
 const KEYS_PER_LOAD = 128;
 
-/** A key, or for an inode's key its number, which is quicker to look up and takes no memory. */
-export type Id = Key | Ino;
-
-const keyOf = (id: Id): Key => (typeof id === 'number' ? inode(id) : id);
-const idOf = (key: Key): Id => (key.startsWith(INODES) && parseIno(key.slice(INODES.length))) || key;
+const inoIn = (key: Key): Ino | undefined => (key.startsWith(INODES) ? parseIno(key.slice(INODES.length)) : undefined);
 
 /** A key's value, with what a comparison needs. */
 export interface Stored<T> {
@@ -38,35 +36,42 @@ class Slot extends Evictable {
 
 /** Single keys, present or known to be missing, all as of `revision()`. */
 export class KeyCache {
-  private readonly slots: BoundedMap<Id, Slot>;
-  private wanted: [Id, Slot][] = [];
+  private readonly slots: BoundedMap<Slot>;
+  /** Has most inodes. The slots take those that are damaged or being loaded. */
+  private readonly inodes: InodeTable;
+  private wanted: [Key, Slot][] = [];
 
   constructor(
     private readonly runtime: Runtime,
     private readonly etcd: Etcd,
     private readonly revision: () => Revision,
-    capacity: number,
+    limits: { readonly keys: number; readonly inodes: number },
   ) {
-    this.slots = new BoundedMap(capacity);
+    this.slots = new BoundedMap(limits.keys);
+    this.inodes = new InodeTable(limits.inodes);
   }
 
-  get size(): number {
-    return this.slots.weight;
+  get size(): { keys: number; inodes: number } {
+    return { keys: this.slots.weight, inodes: this.inodes.size };
   }
 
-  has(ino: Ino): boolean {
-    const slot = this.slots.peek(ino);
-    return slot !== undefined && !slot.loading;
+  /** Undefined if that would take a load. */
+  inodeAtHand(ino: Ino): Stored<Inode> | 'missing' | undefined {
+    return this.inodes.get(ino);
+  }
+
+  inode(ino: Ino): Stored<Inode> | undefined {
+    const stored = this.inodes.get(ino) ?? this.get(inode(ino), decodeInode);
+    return stored === 'missing' ? undefined : stored;
   }
 
   /** A key is always read with the same `decode`. */
-  get<T>(name: Id, decode: (value: Buffer) => T): Stored<T> | undefined {
-    const id = typeof name === 'number' ? name : idOf(name);
-    const slot = this.slots.use(id) ?? this.want(id);
+  get<T>(key: Key, decode: (value: Buffer) => T): Stored<T> | undefined {
+    const slot = this.slots.use(key) ?? this.want(key);
     if (slot.loading) throw new Miss(slot.loading.promise, slot);
     if (slot.stored && !slot.isDecoded) {
       const { value, revision, version } = slot.stored;
-      slot.stored = { value: decoded(keyOf(id), Buffer.from(value as string, 'latin1'), decode), revision, version };
+      slot.stored = { value: decoded(key, Buffer.from(value as string, 'latin1'), decode), revision, version };
       slot.isDecoded = true;
     }
     return slot.stored as Stored<T> | undefined;
@@ -74,9 +79,9 @@ export class KeyCache {
 
   /** An event settles its key, so it also overtakes a load of it. With `adopt`, a new key is kept unasked. */
   apply({ key, current }: WatchEvent, adopt: boolean): void {
-    const id = idOf(key);
-    let slot = this.slots.peek(id);
-    if (!slot && adopt && current) this.slots.set(id, (slot = new Slot()));
+    this.tabulate(key, current);
+    let slot = this.slots.peek(key);
+    if (!slot && adopt && current) this.slots.set(key, (slot = new Slot()));
     slot?.fill(current);
   }
 
@@ -86,13 +91,19 @@ export class KeyCache {
 
   clear(): void {
     this.slots.clear();
+    this.inodes.clear();
   }
 
-  private want(id: Id): Slot {
+  private tabulate(key: Key, kv: KeyValue | undefined): void {
+    const ino = inoIn(key);
+    if (ino) this.inodes.set(ino, kv);
+  }
+
+  private want(key: Key): Slot {
     const slot = new Slot();
     slot.loading = deferred();
-    this.slots.set(id, slot);
-    if (this.wanted.push([id, slot]) === 1) queueMicrotask(() => this.loadWanted());
+    this.slots.set(key, slot);
+    if (this.wanted.push([key, slot]) === 1) queueMicrotask(() => this.loadWanted());
     return slot;
   }
 
@@ -100,18 +111,24 @@ export class KeyCache {
     while (this.wanted.length > 0) void this.load(this.wanted.splice(0, KEYS_PER_LOAD));
   }
 
-  private async load(wanted: readonly [Id, Slot][]): Promise<void> {
+  private async load(wanted: readonly [Key, Slot][]): Promise<void> {
     const revision = this.revision();
     const request = txn(
       [],
-      wanted.map(([id]): Get => ({ op: 'get', key: keyOf(id), revision })),
+      wanted.map(([key]): Get => ({ op: 'get', key, revision })),
     );
     try {
       const { results } = await patiently(this.runtime, () => this.etcd.txn(request));
-      wanted.forEach(([, slot], index) => slot.loading && slot.fill(results[index]!.found[0]));
+      for (const [index, [key, slot]] of wanted.entries()) {
+        if (!slot.loading) continue;
+        const [kv] = results[index]!.found;
+        slot.fill(kv);
+        // A slot that was dropped meanwhile has not heard of later events.
+        if (this.slots.peek(key) === slot) this.tabulate(key, kv);
+      }
     } catch (error) {
-      for (const [id, slot] of wanted) {
-        if (slot.loading && this.slots.peek(id) === slot) this.slots.delete(id);
+      for (const [key, slot] of wanted) {
+        if (slot.loading && this.slots.peek(key) === slot) this.slots.delete(key);
         slot.loading?.reject(error);
       }
     }

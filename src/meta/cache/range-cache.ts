@@ -4,6 +4,9 @@ import type { Runtime } from '../../runtime/runtime.js';
 import { groupOf } from '../keys.js';
 import { BoundedMap, Evictable, Miss } from './bounded-map.js';
 
+/** An empty index takes the memory of this many entries. */
+const INDEX_WEIGHT = 5;
+
 export type Change = Pick<WatchEvent, 'key' | 'current'>;
 
 /** The keys of one `family:x/` group, arranged for use. */
@@ -25,7 +28,7 @@ class Slot extends Evictable {
 
 /** Whole groups of keys (a directory's entries, a file's extents), all as of `revision()`. */
 export class RangeCache {
-  private readonly slots: BoundedMap<Key, Slot>;
+  private readonly slots: BoundedMap<Slot>;
 
   constructor(
     private readonly runtime: Runtime,
@@ -59,7 +62,9 @@ export class RangeCache {
 
   /** Takes an index that is known to be right with no load. */
   seed<T extends Index>(group: Key, index: T): T {
-    this.slots.set(group, new Slot(index));
+    const slot = new Slot(index);
+    this.slots.set(group, slot);
+    this.slots.weigh(slot, INDEX_WEIGHT);
     return index;
   }
 
@@ -72,7 +77,7 @@ export class RangeCache {
     for (const [slot, changes] of changed) {
       if (slot.loading) slot.backlog.push(changes);
       else slot.index.apply(changes);
-      this.slots.weigh(slot, 1 + slot.index.size);
+      this.slots.weigh(slot, INDEX_WEIGHT + slot.index.size);
     }
   }
 
@@ -95,6 +100,6 @@ export class RangeCache {
     }
     for (const changes of slot.backlog.splice(0)) slot.index.apply(changes);
     slot.loading = undefined;
-    if (this.slots.peek(group) === slot) this.slots.weigh(slot, 1 + slot.index.size);
+    if (this.slots.peek(group) === slot) this.slots.weigh(slot, INDEX_WEIGHT + slot.index.size);
   }
 }

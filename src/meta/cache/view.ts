@@ -2,7 +2,7 @@ import { ABSENT, type Key, type Revision } from '../../etcd/etcd.js';
 import type { ExtentMap } from '../../storage/extent-map.js';
 import type { Format } from '../format.js';
 import { FsError } from '../fs-error.js';
-import { changed, decodeInode, isDirectory, type Inode } from '../inode.js';
+import { changed, isDirectory, type Inode } from '../inode.js';
 import * as keys from '../keys.js';
 import { ROOT_INO, type Ino, type Name } from '../keys.js';
 import { decodeDirectoryTimes, decodeIno, decodeUint64, type DirectoryTimes } from '../records.js';
@@ -51,7 +51,7 @@ export class View {
 
   /** An inode's record, even if it is an orphan. */
   record(ino: Ino): Stored<Inode> | undefined {
-    const stored = this.sources.keys.get(ino, decodeInode);
+    const stored = this.sources.keys.inode(ino);
     if (stored && stored.value.ino !== ino)
       throw new FsError('EIO', `damaged record ${keys.inode(ino)}: another inode's`);
     return stored;

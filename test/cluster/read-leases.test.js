@@ -1,0 +1,201 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { dialPeer, reachableAt } from '#etcfs/cluster/peer-program.js';
+import { ReadLease } from '#etcfs/cluster/read-lease.js';
+import { gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
+import { cleanup, eventually, freePort } from '../support/system.js';
+
+/** The longest, so that a slow machine does not outlast it. */
+const LONG = { readLeaseMs: 1000 };
+const isPending = async (work) => (await Promise.race([work, sleep(100, 'pending')])) === 'pending';
+
+/** Returns once the node has a lease with nearly all of its time left. */
+async function lease(node) {
+  await eventually('a lease', async () => (await node.caller(), node.lease.current() === undefined));
+  await node.lease.renew();
+}
+
+/** A node whose watch the test can hold back. */
+async function addLagging(addNode, name, settings = LONG) {
+  let held;
+  const watch = (real, request, deliver, signal) =>
+    real(request, (events) => (held ? held.push(() => deliver(events)) : deliver(events)), signal);
+  const node = await addNode(name, settings, { watch });
+  const holdWatch = () => {
+    const deliveries = (held = []);
+    return () => ((held = undefined), deliveries.forEach((deliver) => deliver()));
+  };
+  return { ...node, holdWatch };
+}
+
+/** A second lease over the node's store, on clocks that the test sets. */
+async function leaseOnOwnClocks(node) {
+  const now = { monotonic: 0, wall: 0 };
+  const clock = { ...node.lifetime.clock, monotonicMs: () => now.monotonic, wallMs: () => now.wall };
+  const options = { readLeaseMs: 100, peerAddresses: () => [] };
+  const own = new ReadLease({ ...node.lifetime, clock }, node.store, node.session, options);
+  own.tend().catch(() => {});
+  await eventually('a lease', async () => (await own.current(), own.current() === undefined));
+  return { now, own };
+}
+
+for (const [readLeaseMs, barriers] of [
+  [1000, 0],
+  [0, 5],
+]) {
+  test(`with a lease of ${readLeaseMs} ms, four kinds of read wait for ${barriers} barriers`, async (t) => {
+    const node = await (await startFilesystem(t)).addNode('a', { readLeaseMs });
+    const ino = await node.create('file');
+    await node.write(ino, 0, 'data');
+    const reads = [
+      () => node.fs.attributes.get(ino),
+      (who) => node.fs.directories.lookup(who, { directory: ROOT_INO, name: 'file' }),
+      (who) => node.fs.directories.list(who, ROOT_INO, 0n, () => () => true),
+      (who) => node.fs.reader.read(who, ino, 0, 4),
+    ];
+    for (const read of reads) await read(await node.caller());
+    if (readLeaseMs > 0) await lease(node);
+    let asked = 0;
+    node.etcdTaps.get = (real, request) => (asked++, real(request));
+    for (const read of reads) await read(await node.caller());
+    assert.equal(asked, barriers);
+  });
+}
+
+for (const clock of ['monotonic', 'wall']) {
+  test(`a lease ends when the ${clock} clock alone says so, counted from before its barrier`, async (t) => {
+    const node = await (await startFilesystem(t)).addNode('a', { readLeaseMs: 0 });
+    const { now, own } = await leaseOnOwnClocks(node);
+    now[clock] = 100;
+    const slow = gate();
+    node.etcdTaps.get = async (real, request) => (await slow.pass(), real(request));
+    const barrier = own.current();
+    assert(barrier instanceof Promise);
+    now[clock] = 200;
+    slow.open();
+    await barrier;
+    const again = own.current();
+    assert(again instanceof Promise);
+    await again;
+    assert.equal(own.current(), undefined);
+  });
+}
+
+test('a change is answered once the reader has it, and so is a read that saw it', async (t) => {
+  const { addNode } = await startFilesystem(t);
+  const [reader, writer, other] = [await addLagging(addNode, 'r'), await addNode('w'), await addNode('o')];
+  await Promise.all([writer.mkdir('first'), other.stat(ROOT_INO)]);
+  await lease(reader);
+  const release = reader.holdWatch();
+  const made = writer.mkdir('second');
+  const view = (node) => node.store.cache.read((records) => records.stat(ROOT_INO).nlink);
+  await eventually('the commit', async () => (await view(other)) === 4);
+  const seen = other.stat(ROOT_INO);
+  assert.deepEqual(await Promise.all([isPending(made), isPending(seen), view(reader)]), [true, true, 3]);
+  release();
+  await made;
+  assert.deepEqual([(await seen).nlink, await view(reader)], [4, 4]);
+});
+
+test('a silent reader is outwaited and loses its key, then uses barriers until it has put the key again', async (t) => {
+  const { addNode, raw } = await startFilesystem(t);
+  const [reader, writer] = [await addLagging(addNode, 'r'), await addNode('w')];
+  await writer.mkdir('first');
+  await lease(reader);
+  const release = reader.holdWatch();
+  await writer.mkdir('second');
+  const admitted = reader.stat(ROOT_INO);
+  assert.deepEqual([await raw.get('reader:r'), await isPending(admitted)], [undefined, true]);
+  release();
+  assert.equal((await admitted).nlink, 4);
+  await lease(reader);
+  assert(await raw.get('reader:r'));
+});
+
+test('a reader whose key has gone is still waited for, also by a node that never saw the key', async (t) => {
+  const { addNode, raw } = await startFilesystem(t);
+  const [reader, old] = [await addLagging(addNode, 'r'), await addNode('old')];
+  await old.mkdir('first');
+  for (const writerFor of [() => old, () => addNode('new')]) {
+    await lease(reader);
+    const release = reader.holdWatch();
+    await raw.client.delete().key('reader:r');
+    const ino = await (await writerFor()).mkdir(`made${await raw.revision()}`);
+    const admitted = reader.caller();
+    assert(await isPending(admitted), 'the change was answered within the lease');
+    release();
+    assert.equal((await reader.stat(ino)).ino, ino);
+  }
+});
+
+test('a freed block is not written while a reader may still show it in its old file', async (t) => {
+  const { addNode } = await startFilesystem(t, { deviceBytes: 1 << 20, arenaBytes: 1 << 20 });
+  const [reader, writer] = [await addLagging(addNode, 'r'), await addNode('w')];
+  const [old, fresh] = [await writer.create('old'), await writer.create('fresh')];
+  await writer.write(old, 0, Buffer.alloc((1 << 20) - 4096, 'o'));
+  await writer.fs.files.release(old);
+  await lease(reader);
+  const release = reader.holdWatch();
+  await writer.fs.namespace.unlink(await writer.caller(), { directory: ROOT_INO, name: 'old' });
+  const written = gate();
+  writer.deviceTaps.write = (real, ...args) => (written.open(), written.pass().then(() => real(...args)));
+  const writing = writer.write(fresh, 0, 'fresh');
+  assert(await isPending(written.reached));
+  release();
+  await writing;
+});
+
+test('beside a member that does not wait for readers, there is no lease', async (t) => {
+  const { addNode } = await startFilesystem(t);
+  const node = await addNode('a', LONG);
+  await lease(node);
+  const earlier = await addNode('earlier', { readLeaseMs: undefined });
+  await node.store.cache.barrier();
+  await node.caller();
+  const barrier = node.lease.current();
+  assert(barrier instanceof Promise);
+  await barrier;
+  await earlier.leave();
+  await lease(node);
+});
+
+test('a reader that retires leaves nothing to wait for', async (t) => {
+  const { addNode, raw } = await startFilesystem(t);
+  const [reader, writer] = [await addNode('r', LONG), await addNode('w')];
+  await lease(reader);
+  await writer.mkdir('first');
+  await reader.lease.retire();
+  await reader.caller();
+  await writer.store.cache.barrier();
+  assert.deepEqual([await raw.text('reader:r'), writer.fs.settled()], ['', undefined]);
+});
+
+test('a damaged key counts as a reader that cannot be asked, and is deleted', async (t) => {
+  const { addNode, raw } = await startFilesystem(t);
+  const node = await addNode('a');
+  await raw.plant({ 'reader:x': '{"leaseMs":1e99,"addresses":7}' });
+  await node.mkdir('made');
+  assert.equal(await raw.get('reader:x'), undefined);
+});
+
+test('only the run that put the key confirms, at whichever of its addresses answers', async (t) => {
+  const { addNode, raw } = await startFilesystem(t);
+  const [a, b] = [await addNode('a'), await addNode('b')];
+  await Promise.all([lease(a), lease(b)]);
+  const [ofA, ofB] = await Promise.all(['a', 'b'].map(async (node) => JSON.parse(await raw.text(`reader:${node}`))));
+  const nobody = { host: '127.0.0.1', port: await freePort() };
+  const confirms = (addresses) => {
+    const line = dialPeer(b.lifetime, { token: ofA.token, addresses });
+    cleanup(t, () => line.close());
+    return line.confirm(a.store.cache.revision);
+  };
+  assert.equal(await confirms([nobody, ...ofB.addresses]), false);
+  assert.equal(await confirms([nobody, ...ofB.addresses, ...ofA.addresses]), true);
+});
+
+test('a wildcard stands for the addresses of the host', () => {
+  assert.deepEqual(reachableAt({ host: '192.0.2.1', port: 7 }), [{ host: '192.0.2.1', port: 7 }]);
+  const hosts = reachableAt({ host: '0.0.0.0', port: 7 }).map(({ host }) => host);
+  assert(hosts.includes('127.0.0.1') && !hosts.some((host) => host === '0.0.0.0' || host.includes(':')), `${hosts}`);
+});

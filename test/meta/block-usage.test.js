@@ -1,0 +1,49 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { EtcdError } from '#etcfs/etcd/etcd.js';
+import { gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
+import { inParallel } from '../support/system.js';
+
+const BLOCK = 4096;
+const usedBlocks = async ({ fs }) => {
+  const { totalBytes, freeBytes } = await fs.capacity();
+  return (totalBytes - freeBytes) / BLOCK;
+};
+
+async function withScatteredFile(t) {
+  const filesystem = await startFilesystem(t);
+  const writer = await filesystem.addNode('writer');
+  const ino = await writer.create('file');
+  await inParallel(300, 20, (index) => writer.write(ino, 2 * index * BLOCK, 'x'));
+  return { ...filesystem, writer, ino };
+}
+
+for (const history of ['there', 'compacted']) {
+  test(`a node that never read a file sees its blocks freed, with the history ${history}`, async (t) => {
+    const { addNode, writer, ino } = await withScatteredFile(t);
+    const bystander = await addNode('bystander');
+    assert.equal(await usedBlocks(bystander), 301);
+    const readsPast = ({ success }) => success[0]?.key?.startsWith('extent:') && success[0].revision;
+    if (history === 'compacted')
+      bystander.etcdTaps.txn = (real, request) =>
+        readsPast(request) ? Promise.reject(new EtcdError('compacted', '')) : real(request);
+    await writer.write(ino, 0, Buffer.alloc(4 * BLOCK));
+    assert.equal(await usedBlocks(bystander), 303);
+    await writer.unlink('file');
+    assert.equal(await usedBlocks(bystander), 1);
+  });
+}
+
+test('a node answers while it scans the extents, and a write waits for the scan and for what changed meanwhile', async (t) => {
+  const { addNode, writer, ino } = await withScatteredFile(t);
+  const scan = gate();
+  const get = async (real, request) => (request.key === 'extent:' && (await scan.pass()), real(request));
+  const late = await addNode('late', {}, { get });
+  await scan.reached;
+  assert.equal((await late.stat(ROOT_INO)).ino, ROOT_INO);
+  const written = late.write(await late.create('own'), 0, 'own');
+  await writer.set(ino, { size: 199 * BLOCK });
+  scan.open();
+  await written;
+  assert.equal(await usedBlocks(late), 102);
+});
