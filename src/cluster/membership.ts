@@ -31,6 +31,13 @@ export class Membership {
     }
   }
 
+  isOldest({ cache }: Store): boolean {
+    return cache
+      .table(keys.MEMBERS)
+      .all()
+      .every(({ revision }) => revision >= this.session.joined);
+  }
+
   /** Marks the departure as meant, so that peers do not fence the node. The run must own no arenas. */
   async leave(store: Store): Promise<void> {
     const { node, generation, joined, lease } = this.session;

@@ -1,21 +1,32 @@
+import { createHmac, timingSafeEqual } from 'node:crypto';
 import { networkInterfaces } from 'node:os';
 import type { Revision } from '../etcd/etcd.js';
 import { isWildcard } from '../rpc/addresses.js';
 import { CallFailed, noneIfFailed, openStream, type Line } from '../rpc/client.js';
 import { NULL_PROCEDURE, type Handler, type Program } from '../rpc/message.js';
 import type { Address } from '../runtime/network.js';
-import { TOKEN_BYTES, type Dial } from './peers.js';
+import type { Dial } from './peers.js';
 import type { ReadLease } from './read-lease.js';
 
-// The one call that nodes make to each other, on the NFS port: bool CONFIRM(opaque token[16], unsigned hyper revision).
+// The one call that nodes make to each other, on the NFS port. It is answered once the reader has the revision.
+//   opaque *answer[16] CONFIRM(unsigned hyper revision, opaque question[16])
 
 /** From the range that RFC 5531 leaves to local use. */
 const CONFIRM = { program: 0x2e7cf500, version: 1, procedure: 1 } as const;
+const MAC_BYTES = 16;
 const MOST_ADDRESSES = 16;
 
-export function peerProgram(lease: Pick<ReadLease, 'confirm'>): Program {
+function sign(token: Buffer, what: 'question' | 'answer', revision: number): Buffer {
+  return createHmac('sha256', token).update(`${what} ${revision}`).digest().subarray(0, MAC_BYTES);
+}
+
+export function peerProgram(lease: Pick<ReadLease, 'token' | 'confirm'>): Program {
   const handle: Handler = async ({ args }, reply) => {
-    reply.bool(await lease.confirm(args.fixed(TOKEN_BYTES), args.uint64() as Revision));
+    const revision = args.uint64() as Revision;
+    const isForThisRun = timingSafeEqual(args.fixed(MAC_BYTES), sign(lease.token, 'question', revision));
+    if (isForThisRun) await lease.confirm(revision);
+    reply.bool(isForThisRun);
+    if (isForThisRun) reply.fixed(sign(lease.token, 'answer', revision));
   };
   return {
     name: 'peer',
@@ -43,8 +54,8 @@ export const dialPeer: Dial = (runtime, { token, addresses }) => {
   const ask = (line: Line, revision: number): Promise<boolean> =>
     line.call({
       ...CONFIRM,
-      write: (args) => args.fixed(tokenBytes).uint64(revision),
-      read: (result) => result.bool(),
+      write: (args) => args.uint64(revision).fixed(sign(tokenBytes, 'question', revision)),
+      read: (result) => result.bool() && timingSafeEqual(result.fixed(MAC_BYTES), sign(tokenBytes, 'answer', revision)),
     });
 
   async function greet(address: Address): Promise<Line> {

@@ -8,7 +8,7 @@ export const TOKEN_BYTES = 16;
 /** The value of `reader:<node>`, while that node may answer from its cache. It is empty once the node has stopped. */
 export interface ReaderRecord {
   readonly leaseMs: number;
-  /** In hex. It names one run, so whoever else has an address now cannot confirm in its place. */
+  /** In hex. Only that run and those who read etcd know it, so whoever else has an address now cannot confirm in its place. */
   readonly token: string;
   readonly addresses: readonly Address[];
 }

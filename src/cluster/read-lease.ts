@@ -1,4 +1,3 @@
-import { timingSafeEqual } from 'node:crypto';
 import type { Revision } from '../etcd/etcd.js';
 import { put } from '../etcd/requests.js';
 import * as keys from '../meta/keys.js';
@@ -26,8 +25,8 @@ export interface ReadLeaseOptions {
 
 /** Spares requests their barriers. While the lease lasts, no peer acknowledges what this node's cache does not show. */
 export class ReadLease {
+  readonly token: Buffer;
   private readonly key: string;
-  private readonly token: Buffer;
   private readonly bell: Doorbell;
   /** The revision at which this run put its key, until it resigns or finds the key gone. */
   private enlisted: Revision | undefined;
@@ -69,11 +68,9 @@ export class ReadLease {
     return undefined;
   }
 
-  /** Answers a peer, once the cache shows `revision`. False if the peer meant another run. */
-  async confirm(token: Buffer, revision: Revision): Promise<boolean> {
-    if (!timingSafeEqual(token, this.token)) return false;
-    await this.store.cache.reached(revision);
-    return true;
+  /** What a peer waits for. */
+  confirm(revision: Revision): Promise<void> {
+    return this.store.cache.reached(revision);
   }
 
   /** Keeps the key in etcd while there are requests, until the run ends. */

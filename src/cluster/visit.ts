@@ -44,10 +44,8 @@ export async function visit<T>(
     const timestamps = new Timestamps(runtime.clock, session.timeSlot);
     const store = new Store(runtime, withLeasedMarkers(etcd, session), format, session, timestamps, CACHE_LIMITS);
     await store.cache.start();
-    const result = await work({ runtime, etcd, session, store });
-    // Then every node shows the changes. Asking them would be quicker, but they may be out of this host's reach.
-    await leasesLapsed(runtime, store, session);
-    return result;
+    // Afterwards every node shows the changes. Asking them would be quicker, but they may be out of this host's reach.
+    return await work({ runtime, etcd, session, store }).finally(() => leasesLapsed(runtime, store, session));
   } finally {
     runtime.end('its visit is over');
     await dropLease(etcd, lease.lease);

@@ -11,7 +11,8 @@ const ANSWER_WITHIN_MS = 2000;
 
 /** What a run found when it tried etcd and the device just now. */
 export interface Health {
-  /** Undefined if etcd did not answer. */
+  readonly etcdAnswers: boolean;
+  /** Undefined if etcd did not answer, or the run has yet to scan the extents. */
   readonly space: { readonly totalBytes: number; readonly freeBytes: number } | undefined;
   readonly etcd: { readonly usedBytes: number; readonly hasAlarm: boolean } | undefined;
   readonly deviceAnswers: boolean;
@@ -43,19 +44,25 @@ const isOutage = (error: Error): boolean =>
   [Ended, EtcdError, DiskError, FsError].some((kind) => error instanceof kind);
 
 /** Tries what a request would need, by the same paths. */
-export function healthCheck({ lifetime: { clock }, fs }: Run, client: EtcdClient): () => Promise<Health> {
+export function healthCheck({ lifetime: { clock }, store, fs }: Run, client: EtcdClient): () => Promise<Health> {
+  const barrier = new Probe(clock, () => store.cache.barrier().then(() => true));
   const capacity = new Probe(clock, () => fs.capacity());
   const database = new Probe(clock, () => client.database());
   const label = new Probe(clock, () => fs.disk.read(0, Buffer.alloc(BLOCK_BYTES)).then(() => true));
   return async () => {
-    const [space, etcd, deviceAnswers = false] = await Promise.all([capacity.ask(), database.ask(), label.ask()]);
-    return { space, etcd, deviceAnswers };
+    const [etcdAnswers = false, space, etcd, deviceAnswers = false] = await Promise.all([
+      barrier.ask(),
+      capacity.ask(),
+      database.ask(),
+      label.ask(),
+    ]);
+    return { etcdAnswers, space, etcd, deviceAnswers };
   };
 }
 
 /** Why a node should get no clients, if it should not. `health` is undefined between runs. */
 export function unreadiness(health: Health | undefined): string | undefined {
-  if (!health) return 'joining or leaving the cluster';
-  if (!health.space) return 'waiting for etcd';
+  if (health && !health.etcdAnswers) return 'waiting for etcd';
+  if (!health?.space) return 'joining or leaving the cluster';
   return health.deviceAnswers ? undefined : 'waiting for the device';
 }

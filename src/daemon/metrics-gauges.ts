@@ -36,7 +36,7 @@ function quarantinedArenas({ store, session }: Run): number {
 
 const GAUGES: readonly (readonly [name: string, help: string, read: Reading])[] = [
   ['etcfs_ready', '1 if the node can answer requests.', ({ health }) => Number(!unreadiness(health))],
-  ['etcfs_etcd_up', '1 if etcd answers the node.', ({ health }) => health && Number(health.space !== undefined)],
+  ['etcfs_etcd_up', '1 if etcd answers the node.', ({ health }) => health && Number(health.etcdAnswers)],
   ['etcfs_device_up', '1 if the device answers the node.', ({ health }) => health && Number(health.deviceAnswers)],
   ['etcfs_space_size_bytes', 'The size of the filesystem.', ({ health }) => health?.space?.totalBytes],
   ['etcfs_space_free_bytes', 'Free space, without that in quarantine.', ({ health }) => health?.space?.freeBytes],

@@ -62,6 +62,10 @@ function occurrenceCounters(registry: Registry): Record<Occurrence, Counter.Inte
     fenced: fences('done'),
     fenceFailed: fences('failed'),
     selfFenced: counter('etcfs_self_fences_total', 'Times this node lost its place and joined again.'),
+    changeRetried: counter(
+      'etcfs_change_retries_total',
+      'Times a change of names or attributes lost a race and was planned again.',
+    ),
     lockRecalled: counter('etcfs_lock_recalls_total', 'Inode locks that this node gave up for a peer.'),
     lockBroken: counter('etcfs_lock_breaks_total', 'Inode locks that this node took from a silent peer.'),
     readLeaseLost: counter('etcfs_read_leases_lost_total', 'Times a peer found this node too slow to confirm.'),

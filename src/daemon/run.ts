@@ -69,7 +69,7 @@ export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Ru
 
   const lease = new ReadLease(lifetime, store, session, parts);
   const readers = new Readers(lifetime, store, session, parts.dial);
-  const history = new History(lifetime, etcd, parts.etcdQuotaBytes, store.cache);
+  const history = new History(lifetime, etcd, parts.etcdQuotaBytes, store.cache, () => membership.isOldest(store));
   const device = route.attach(lifetime, session);
   const fs = new Filesystem(lifetime, { session, store, lease, readers, usage, history, device, timeQueueMs });
   const size = new DeviceSize(lifetime, store, device);

@@ -1,9 +1,11 @@
 import type { Runtime } from '../runtime/runtime.js';
 import { backOff } from '../runtime/waiting.js';
-import { isFault, type Etcd, type Key, type KeyValue, type Revision } from './etcd.js';
-import { under } from './requests.js';
+import { isFault, type Etcd, type Key, type KeyRange, type KeyValue, type Revision } from './etcd.js';
+import { txn, under } from './requests.js';
 
-const SCAN_PAGE_KEYS = 10_000;
+/** Other requests wait while a page is taken in. */
+const SCAN_PAGE_KEYS = 5000;
+const FIRST_PAGE_KEYS = 32;
 /** A blip passes in silence; an outage is logged about every five seconds. */
 const ATTEMPTS_PER_WARNING = 40;
 const QUIET_ATTEMPTS = 3;
@@ -34,19 +36,40 @@ export async function fewTimes<T>(call: () => Promise<T>, tries = FEW_TRIES): Pr
   }
 }
 
-/** Every key under `prefix`, in order and in pages, all as of `revision` if there is one. */
+/** Every key of a range, in order and in pages, all as of `revision` if there is one. */
 export async function* scan(
   runtime: Runtime,
   etcd: Etcd,
-  prefix: Key,
+  { key, end }: Required<KeyRange>,
   revision: Revision | undefined,
   limit = SCAN_PAGE_KEYS,
 ): AsyncGenerator<readonly KeyValue[], void> {
-  const { end } = under(prefix);
-  for (let key = prefix; ;) {
+  for (;;) {
     const { found, more } = await patiently(runtime, () => etcd.get({ op: 'get', key, end, revision, limit }));
     yield found;
     if (!more) return;
     key = `${found.at(-1)!.key}\0`;
+  }
+}
+
+/**
+ * Every key under `prefix`, in no order, where the keys go on with a number and may be very many. Whatever the limit,
+ * etcd walks its index to the end of a range and holds up commits meanwhile, so this asks by their first two digits.
+ */
+export async function* scanNumbered(
+  runtime: Runtime,
+  etcd: Etcd,
+  prefix: Key,
+  revision: Revision,
+): AsyncGenerator<readonly KeyValue[], void> {
+  const edges = [prefix, ...Array.from({ length: 90 }, (_, index) => `${prefix}${10 + index}`), under(prefix).end];
+  const firstPages = edges
+    .slice(1)
+    .map((end, index) => ({ op: 'get', key: edges[index]!, end, revision, limit: FIRST_PAGE_KEYS }) as const);
+  const { results } = await patiently(runtime, () => etcd.txn(txn([], firstPages)));
+  for (const [index, { found }] of results.entries()) {
+    yield found;
+    if (found.length < FIRST_PAGE_KEYS) continue;
+    yield* scan(runtime, etcd, { key: `${found.at(-1)!.key}\0`, end: edges[index + 1]! }, revision);
   }
 }

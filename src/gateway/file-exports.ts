@@ -46,6 +46,7 @@ export class FileExports implements Catalog {
     try {
       const hold = await open.hold;
       const { size } = await this.fs.attributes.get(hold.ino);
+      await this.fs.settled();
       const close = (): Promise<void> => (this.stale.watched.delete(volume), this.leave(found, open));
       const opening = { hold, client, sizeBytes: size, readOnly: found.readOnly, description, close };
       const volume: FileVolume = new FileVolume(this.runtime.clock, this.fs, opening);

@@ -110,9 +110,8 @@ export class FileVolume implements Volume {
     const request = { sinceMs: this.clock.monotonicMs() };
     this.running.add(request);
     try {
-      const result = await work({ ...(await this.fs.admit({ ...ROOT, isAbandoned })), assertCurrent });
-      await this.fs.settled();
-      return result;
+      const caller = { ...(await this.fs.admit({ ...ROOT, isAbandoned })), assertCurrent };
+      return await work(caller).finally(() => this.fs.settled());
     } catch (error) {
       if (!(error instanceof FsError || error instanceof DiskError)) throw error;
       const isFull = error instanceof FsError ? error.errno === 'ENOSPC' : error.full;

@@ -16,13 +16,13 @@ import { decodeExtent } from './records.js';
 
 const LONGEST_SCAN_SECONDS = 120;
 const SCAN_PAGE_KEYS = 5000;
-/** Past this many revisions, a new scan is the shorter way. */
-const MOST_BEHIND = 100_000;
+/** In revisions. Far more than peers commit during the longest scan, so it is only a bound on memory. */
+const MOST_BEHIND = 1_000_000;
 const NO_BLOCKS: BlockRun = { first: 0, count: 0 };
 
 interface Change {
   readonly key: Key;
-  readonly current: KeyValue | undefined;
+  readonly taken: BlockRun;
   /** What its extent named before. Undefined until that has been looked up. */
   freed: BlockRun | undefined;
 }
@@ -85,7 +85,8 @@ export class BlockUsage {
       if (key === FORMAT && (this.hasDamage || this.isScanning)) this.startOver();
       if (!key.startsWith(EXTENTS)) continue;
       const before = this.cache.extentAtHand(key);
-      changes.push({ key, current, freed: current?.version === 1 ? NO_BLOCKS : before && blocksOf(before) });
+      const taken = current ? this.blocksOf(current) : NO_BLOCKS;
+      changes.push({ key, taken, freed: current?.version === 1 ? NO_BLOCKS : before && blocksOf(before) });
     }
     if (changes.length === 0 || this.needsScan) return;
     if (this.behind.push({ revision, changes }) > MOST_BEHIND) this.startOver();
@@ -107,10 +108,12 @@ export class BlockUsage {
       await (this.needsScan ? this.scan() : this.lookUp());
     } catch (error) {
       if (!isFault(error, 'compacted')) throw error;
+      this.runtime.log.warn('etcd was compacted past a change of extents; scanning them again');
       this.startOver();
       await backOff(this.runtime, 0);
     }
-    while (!this.needsScan && this.behind[0]?.changes.every(({ freed }) => freed)) this.apply(this.behind.shift()!);
+    const unknown = this.behind.findIndex(({ changes }) => changes.some(({ freed }) => !freed));
+    for (const step of this.behind.splice(0, unknown < 0 ? Infinity : unknown)) if (!this.needsScan) this.apply(step);
   }
 
   private async scan(): Promise<void> {
@@ -156,7 +159,7 @@ export class BlockUsage {
       referenced.delete(freed!);
       if (freed!.count > 0) this.lastFreed = revision;
     }
-    for (const { current } of changes) if (current) occupy(referenced, shared, this.blocksOf(current));
+    for (const { taken } of changes) occupy(referenced, shared, taken);
   }
 
   private blocksOf(extent: KeyValue): BlockRun {

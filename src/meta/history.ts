@@ -11,6 +11,8 @@ const CHECK_INTERVAL_MS = 1000;
 /** How much history is kept, and how often the rest is dropped. */
 const AT_EASE = { keptMs: 300_000, everyMs: 60_000 };
 const PRESSED = { keptMs: 5000, everyMs: 2000 };
+/** A compaction reads the whole database, however little it drops. Those intervals are for each this many bytes. */
+const INTERVAL_BYTES = 64 << 20;
 /** Shares of etcd's quota. The last fifth is for removals, which need puts too, and for the lag of these checks. */
 const PRESSED_SHARE = 0.5;
 const FULL_SHARE = 0.8;
@@ -44,6 +46,8 @@ export class History {
     private readonly etcd: Etcd,
     private readonly quotaBytes: number,
     private readonly cache: Pick<Cache, 'revision' | 'table'>,
+    /** Whether it falls to this node to compact. */
+    private readonly isInCharge: () => boolean,
   ) {}
 
   /** Called before anything that adds names or data. */
@@ -57,24 +61,27 @@ export class History {
 
   async check(): Promise<void> {
     const { clock, log } = this.runtime;
-    this.samples.push({ atMs: clock.monotonicMs(), revision: this.cache.revision });
+    const nowMs = clock.monotonicMs();
+    this.samples.push({ atMs: nowMs, revision: this.cache.revision });
+    while (nowMs - (this.samples[1]?.atMs ?? nowMs) >= AT_EASE.keptMs) this.samples.shift();
     try {
       const usedBytes = await this.etcd.usedBytes();
       const full = isNearlyFull(usedBytes, this.quotaBytes);
       if (full && !this.full)
         log.error({ usedBytes, quotaBytes: this.quotaBytes }, 'etcd is nearly full; refusing new names and data');
       this.full = full;
-      await this.compact(usedBytes >= this.quotaBytes * PRESSED_SHARE ? PRESSED : AT_EASE);
+      const { keptMs, everyMs } = usedBytes >= this.quotaBytes * PRESSED_SHARE ? PRESSED : AT_EASE;
+      if (this.isInCharge()) await this.compact(keptMs, everyMs * Math.max(1, usedBytes / INTERVAL_BYTES));
     } catch (error) {
       // A peer compacted further, or etcd is away. The next check tries again.
       if (!(error instanceof EtcdError)) throw error;
     }
   }
 
-  private async compact({ keptMs, everyMs }: typeof AT_EASE): Promise<void> {
+  private async compact(keptMs: number, everyMs: number): Promise<void> {
     const nowMs = this.runtime.clock.monotonicMs();
     if (nowMs - this.compacted.atMs < everyMs) return;
-    const old = this.samples.splice(0, this.samples.findLastIndex(({ atMs }) => nowMs - atMs >= keptMs) + 1).at(-1);
+    const old = this.samples.findLast(({ atMs }) => nowMs - atMs >= keptMs);
     const scans = this.cache.table(SCANS).all();
     const revision = Math.min(old?.revision ?? ABSENT, ...scans.map((held) => held.revision)) as Revision;
     if (revision <= this.compacted.revision) return;

@@ -1,5 +1,6 @@
 import { isFault, type Etcd, type Key } from '../etcd/etcd.js';
 import { scan } from '../etcd/patience.js';
+import { under } from '../etcd/requests.js';
 import type { Lifetime } from '../runtime/runtime.js';
 import { backOff } from '../runtime/waiting.js';
 import type { Writer } from '../storage/extent-map.js';
@@ -108,6 +109,7 @@ export class Store {
       if (result) return { result };
       if (plan instanceof FsError) throw plan;
       if (!writes) return { result: plan.result, plan, outcome: undefined };
+      this.run.meter.count('changeRetried');
       await backOff(this.run, attempt);
     }
   }
@@ -117,7 +119,7 @@ export class Store {
    * of the one before, so the whole is no snapshot, but gives every unchanged name once.
    */
   async *list(group: Key, pageNames = LIST_PAGE_NAMES): AsyncGenerator<{ name: Name; value: Buffer }[], void> {
-    for await (const page of scan(this.run, this.etcd, group, undefined, pageNames)) {
+    for await (const page of scan(this.run, this.etcd, under(group), undefined, pageNames)) {
       yield page.map(({ key, value }) => ({ name: key.slice(group.length) as Name, value }));
     }
   }

@@ -51,6 +51,7 @@ export class MountProgram implements Program {
       reply.uint32(statusOf(error));
       this.log.warn({ client, port, path: printable(path), cause: (error as Error).message }, 'refused a mount');
     }
+    await this.admission.fs.settled();
   }
 
   /** Through the deepest export that holds the path and admits the client. */

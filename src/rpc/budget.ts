@@ -55,7 +55,7 @@ export const nodeBudgets = (): Budgets => ({
   replyBytes: new Budget(128 * MIB),
 });
 
-/** For all the connections from one address. Whatever other clients hold, it can have one large transfer each way. */
+/** For all the connections of one client. Whatever other clients hold, it can have one large transfer each way. */
 export const clientBudgets = (node: Budgets): Budgets => ({
   calls: new Budget(512, node.calls, true),
   callBytes: new Budget(64 * MIB, node.callBytes, true),

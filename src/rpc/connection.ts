@@ -13,6 +13,9 @@ import { MOST_SMALL_BYTES, Room } from './room.js';
 /** A 1 MiB transfer and its headers. */
 const MOST_RECORD_BYTES = (1 << 20) + 4096;
 
+/** A connection that holds memory, and moves no byte for this long, is closed. Others may be waiting for that memory. */
+const STUCK_MS = 10_000;
+
 export interface Owner {
   readonly pool: BufferPool;
   /** Counts calls that begin, or with a negative number calls that have been answered. */
@@ -75,6 +78,7 @@ export class Connection {
     this.outbox = new Outbox(runtime.clock, socket, onWritten, (exchanges) => this.sent(exchanges));
     socket.placeForMore = () => this.records.placeForMore();
     socket.on('error', () => socket.destroy()).on('close', () => this.closed());
+    socket.setTimeout(STUCK_MS).on('timeout', () => this.closeIfStuck());
     socket.on('end', () => {
       this.hasSentAll = true;
       this.pump();
@@ -155,12 +159,13 @@ export class Connection {
     this.calls++;
     this.budgets.calls.take(1);
     this.owner.track(1);
+    let parts: readonly Buffer[] = [];
     try {
-      this.outbox.add(exchange, (await answer(this.runtime, programs, exchange, record)).parts());
+      parts = (await answer(this.runtime, programs, exchange, record)).parts();
     } catch (error) {
       this.fail(error);
-      this.outbox.add(exchange, []);
     }
+    this.outbox.add(exchange, parts, this.calls === 1);
     callRoom?.free();
   }
 
@@ -171,6 +176,12 @@ export class Connection {
     this.budgets.calls.giveBack(exchanges.length);
     if (this.isClosed && this.calls === 0) this.finished.resolve();
     else if (this.hasSentAll) this.pump();
+  }
+
+  private closeIfStuck(): void {
+    const isStuck = this.socket.writableLength > 0 || (this.callRoom && this.records.isHungry);
+    if (isStuck) this.fail(new Ended('it stopped in the middle of a call or a reply'));
+    else this.socket.setTimeout(STUCK_MS);
   }
 
   private closed(): void {

@@ -18,11 +18,13 @@ export class Outbox<Reply> {
     private readonly onSent: (replies: readonly Reply[]) => void,
   ) {}
 
-  /** With no parts, nothing is sent. */
-  add(reply: Reply, parts: readonly Buffer[]): void {
+  /** With no parts, nothing is sent. The reply to a lone call has no others to wait for. */
+  add(reply: Reply, parts: readonly Buffer[], isAlone: boolean): void {
     if (parts.length > 0) markRecord(parts);
     for (const part of parts) this.parts.push(part);
-    if (this.replies.push(reply) === 1) this.clock.soon(this.flush);
+    if (this.replies.push(reply) > 1) return;
+    if (isAlone) this.flush();
+    else this.clock.soon(this.flush);
   }
 
   private readonly flush = (): void => {

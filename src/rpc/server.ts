@@ -1,15 +1,15 @@
 import { createServer, type AddressInfo, type Server, type Socket } from 'node:net';
 import { BufferPool } from '../runtime/buffer-pool.js';
-import { listen, plainAddress, SOCKET_OPTIONS, type Address } from '../runtime/network.js';
+import { listen, SOCKET_OPTIONS, type Address } from '../runtime/network.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { deferred, repeat, type Deferred } from '../runtime/waiting.js';
 import { clientBudgets, connectionBudgets, nodeBudgets, type Budgets } from './budget.js';
 import { Connection, type Owner } from './connection.js';
 import { takeOver } from './intake.js';
-import type { Program } from './message.js';
+import { isPrivileged, type Program } from './message.js';
 
 const MOST_CONNECTIONS = 4096;
-const MOST_CONNECTIONS_PER_CLIENT = 1024;
+const MOST_CONNECTIONS_PER_CLIENT = 2048;
 /** Each has room for the longest record. Memory is taken only as they are first used. */
 const POOLED = { bytes: 1088 << 10, count: 48 };
 const BEAT_MS = 100;
@@ -24,7 +24,7 @@ export class RpcServer implements Owner {
   private server: Server | undefined;
   private readonly connections = new Set<Connection>();
   private readonly budgets = nodeBudgets();
-  /** By address. */
+  /** By address, with the ports that only root can bind apart, so that no user can hold up the host's mounts. */
   private readonly clients = new Map<string, { readonly budgets: Budgets; connections: number }>();
   private pooled: BufferPool | undefined;
   private programs: readonly Program[] | undefined;
@@ -54,11 +54,11 @@ export class RpcServer implements Owner {
 
   accept(socket: Socket): void {
     const nowMs = this.beat();
-    const address = plainAddress(socket.remoteAddress);
-    const client = this.clients.get(address) ?? { budgets: clientBudgets(this.budgets), connections: 0 };
+    const name = `${socket.remoteAddress} ${isPrivileged({ port: socket.remotePort ?? 0 })}`;
+    const client = this.clients.get(name) ?? { budgets: clientBudgets(this.budgets), connections: 0 };
     if (this.connections.size >= MOST_CONNECTIONS || client.connections >= MOST_CONNECTIONS_PER_CLIENT)
       return void socket.destroy();
-    this.clients.set(address, client);
+    this.clients.set(name, client);
     client.connections++;
     const connection = new Connection(this.runtime, socket, this, connectionBudgets(client.budgets));
     const sinceMs = this.frozenSinceMs(nowMs);
@@ -66,7 +66,7 @@ export class RpcServer implements Owner {
     this.connections.add(connection);
     void connection.finished.promise.then(() => {
       this.connections.delete(connection);
-      if (--client.connections === 0) this.clients.delete(address);
+      if (--client.connections === 0) this.clients.delete(name);
     });
     connection.serve(this.programs);
   }

@@ -4,6 +4,7 @@ export type Occurrence =
   | 'cacheMiss'
   | 'pageResumed'
   | 'pageReread'
+  | 'changeRetried'
   | 'lockRecalled'
   | 'lockBroken'
   | 'unstableDataDropped'

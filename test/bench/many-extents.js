@@ -94,7 +94,7 @@ async function verify({ client, handle }, blocks) {
 
 await bench.benchmark(async (t, report) => {
   const { node, nfs, root, raw } = await startCluster(t, bench.deviceFor(mib * MIB + writes * BLOCK_BYTES));
-  const [client, other] = [await LeanNfs.open(node.port), await LeanNfs.open(node.port)];
+  let [client, other] = [await LeanNfs.open(node.port), await LeanNfs.open(node.port)];
   const elsewhere = await handleOf(nfs.mkdir(root, 'elsewhere'));
   const file = { client, ...(await client.create(root, 'large')) };
   const extents = () => countKeys(raw, `extent:${file.ino}/`);
@@ -132,7 +132,12 @@ await bench.benchmark(async (t, report) => {
   );
   report('Extents of the half that is left', await extents());
   await verify(file, BLOCKS / 2);
+  report("The node's peak memory (MiB)", bench.memoryOf(node.process).peakMib);
+
+  // The harder case: the node must load the extents first.
+  await node.restart();
+  [client, other] = [await LeanNfs.open(node.port), await LeanNfs.open(node.port)];
+  await ok(nfs.fsstat(root));
   await besideOther('during removal', async () => report('Removing (s)', (await timed(remove)) / 1000), under(250));
   assert.equal(await extents(), 0);
-  report("The node's peak memory (MiB)", bench.memoryOf(node.process).peakMib);
 });

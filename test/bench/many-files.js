@@ -12,13 +12,13 @@ const { atLeast, BLOCK_BYTES, median, memoryOf, MIB, shown, timed, under } = ben
 const { files, perDirectory, seconds, data } = bench.flags({
   files: 1_000_000,
   perDirectory: 1000,
-  seconds: 4,
+  seconds: 9,
   data: false,
 });
 const IN_FLIGHT = 64;
 /** A slice is this many runs of `perDirectory` names. A rate is the median of some slices. */
 const RUNS_PER_SLICE = 10;
-const SLICES_PER_RATE = 5;
+const SLICES_PER_RATE = 9;
 const SLICE = RUNS_PER_SLICE * perDirectory;
 const BLOCK = Buffer.alloc(BLOCK_BYTES, 1);
 assert(files % (10 * SLICE) === 0, `--files must be a multiple of ${10 * SLICE}`);
@@ -56,6 +56,14 @@ function* walk(count) {
   }
 }
 
+const lastCpuUs = [0, 0];
+
+function cpuSinceLastUs({ node, etcd }) {
+  return [node.process, etcd.members[0].process]
+    .map(bench.cpuUsOf)
+    .map((us, index) => -lastCpuUs[index] + (lastCpuUs[index] = us));
+}
+
 /** Adds files until there are `count`, and returns the rates there. */
 async function ratesAt(count, cluster, client, report) {
   const createRates = [];
@@ -63,7 +71,11 @@ async function ratesAt(count, cluster, client, report) {
     createRates.push(await createSlice(cluster, client));
     if (made % (files / 10) > 0) continue;
     const { residentMib } = memoryOf(cluster.node.process);
-    console.log(`  ${shown(made)} files: ${shown(createRates.at(-1))} a second, ${shown(residentMib)} MiB resident`);
+    const [nodeUs, etcdUs] = cpuSinceLastUs(cluster).map((us) => shown(us / (files / 10)));
+    const rate = shown(median(createRates.slice(-SLICES_PER_RATE)));
+    console.log(
+      `  ${shown(made)} files: ${rate} a second, ${shown(residentMib)} MiB; each took ${nodeUs} µs of the node and ${etcdUs} of etcd`,
+    );
   }
   await bench.locksReturned(cluster.raw);
 
@@ -78,6 +90,7 @@ async function ratesAt(count, cluster, client, report) {
     const slice = () => bench.rateOf(seconds / SLICES_PER_RATE, IN_FLIGHT, () => lookUp(client, pick()));
     rates[name] = median(await inParallel(SLICES_PER_RATE, 1, slice));
   }
+  cpuSinceLastUs(cluster);
   for (const [name, rate] of Object.entries(rates)) report(`${name} a second, at ${shown(count)} files`, rate);
   return rates;
 }

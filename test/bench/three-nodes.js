@@ -6,6 +6,7 @@ import * as bench from '../support/bench.js';
 import { startCluster } from '../support/cluster.js';
 import { startEtcd } from '../support/etcd.js';
 import { LeanNfs } from '../support/lean-nfs.js';
+import { scrape } from '../support/metrics.js';
 import { handleOf } from '../support/nfs.js';
 import { inParallel, withCleanup } from '../support/system.js';
 
@@ -20,6 +21,9 @@ const TRICKLE_EVERY_MS = 20;
 const BLOCK = Buffer.alloc(bench.BLOCK_BYTES, 1);
 const REFUSAL = /^commit:[^/]+\/\d+\/\d+$/;
 const RETRIES = 'retries';
+/** With the retries, these take in races that no request is retried for: for inode numbers, or to delete a reader's key. */
+const REFUSALS = 'refused plans';
+const METRICS = ['--metrics-addr', '127.0.0.1:0'];
 
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const briefly = () => sleep((seconds * 1000) / 4);
@@ -27,7 +31,12 @@ const briefly = () => sleep((seconds * 1000) / 4);
 /** A cluster with a client on each node, each with a file of its own, and warmed up. */
 async function start(t, args) {
   const etcd = await startEtcd(t, { size: 3, args: ETCD_DEFAULTS });
-  const { nodes, nfs, root, raw } = await startCluster(t, { etcd, nodes: 3, args, ...bench.deviceFor(0) });
+  const { nodes, nfs, root, raw } = await startCluster(t, {
+    etcd,
+    nodes: 3,
+    args: [...args, ...METRICS],
+    ...bench.deviceFor(0),
+  });
   const shared = await handleOf(nfs.mkdir(root, 'shared'));
   const made = new Map();
   const users = await inParallel(nodes.length, 1, async (index) => {
@@ -51,7 +60,8 @@ async function start(t, args) {
     const listed = new Map((await nfs.list(shared, { count: 65_536 })).map(({ name, ino }) => [name, ino]));
     for (const [name, ino] of made) assert.equal(listed.get(name), ino, name);
   }
-  return { raw, users, checkNames };
+  const retries = async () => sum((await Promise.all(nodes.map(scrape))).map((all) => all.etcfs_change_retries_total));
+  return { raw, users, checkNames, retries };
 }
 
 /** Each refused plan puts a key once, so their versions count them. */
@@ -77,13 +87,14 @@ async function oneAtATime({ users: [first, ...others] }) {
   return figures;
 }
 
-async function allAtOnce({ raw, users }) {
+async function allAtOnce({ raw, users, retries }) {
   const before = await refusals(raw);
   const rates = await Promise.all(users.map(({ create }) => bench.rateOf(seconds, IN_FLIGHT, create)));
   return {
     ...Object.fromEntries(users.map(({ id }, index) => [`creates a second on ${id}`, rates[index]])),
     'creates a second in all': sum(rates),
-    [RETRIES]: (await refusals(raw)) - before,
+    [RETRIES]: await retries(),
+    [REFUSALS]: (await refusals(raw)) - before,
   };
 }
 
@@ -137,6 +148,7 @@ await bench.benchmark(async (_, report) => {
     for (const [setting, all] of Object.entries(results)) {
       const values = all.map((figures) => figures[name]);
       if (name === RETRIES) report(`${setting}: retries in all rounds`, sum(values), atMost(0));
+      else if (name === REFUSALS) report(`${setting}: ${name} in all rounds`, sum(values));
       else report(`${setting}: ${name}`, median(values));
     }
     if (!/lone|in all/.test(name)) continue;

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { dialPeer, reachableAt } from '#etcfs/cluster/peer-program.js';
+import { dialPeer, peerProgram, reachableAt } from '#etcfs/cluster/peer-program.js';
 import { ReadLease } from '#etcfs/cluster/read-lease.js';
 import { gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
 import { cleanup, eventually, freePort } from '../support/system.js';
@@ -191,6 +191,9 @@ test('only the run that put the key confirms, at whichever of its addresses answ
     return line.confirm(a.store.cache.revision);
   };
   assert.equal(await confirms([nobody, ...ofB.addresses]), false);
+  const echo = { name: 'confirm', handle: ({ args }, reply) => void reply.bool(true).fixed(args.rest().subarray(8)) };
+  b.peers.serve([{ ...peerProgram(b.lease), procedures: [echo, echo] }]);
+  assert.equal(await confirms(ofB.addresses), false);
   assert.equal(await confirms([nobody, ...ofB.addresses, ...ofA.addresses]), true);
 });
 

@@ -2,13 +2,15 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { EtcdError } from '#etcfs/etcd/etcd.js';
+import { scanNumbered } from '#etcfs/etcd/patience.js';
+import { put, txn } from '#etcfs/etcd/requests.js';
 import { DirectoryIndex } from '#etcfs/meta/cache/directory-index.js';
 import { Directories } from '#etcfs/fs/directories.js';
 import { NO_METER } from '#etcfs/runtime/meter.js';
-import { gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
+import { etcdClient, gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
 import { inParallel, wholeFile } from '../support/system.js';
 
-const { raw, addNode } = await startFilesystem(wholeFile(), { arenaBytes: 1 << 20 });
+const { server, raw, addNode } = await startFilesystem(wholeFile(), { arenaBytes: 1 << 20 });
 const writer = await addNode('writer');
 
 async function list(node, directory, pageNames = Infinity, betweenPages = async () => {}) {
@@ -170,4 +172,15 @@ test('names whose cookies collide come in one page', async () => {
       )
     ).entries.map(({ name }) => name);
   assert.deepEqual([await pageAfter(2n), await pageAfter(10n), await pageAfter(20n)], [['a'], ['b', 'c'], ['d']]);
+});
+
+test('a scan by digits finds every key of the group once, and no other', async (t) => {
+  const etcd = etcdClient(t, server);
+  const own = [...Array(4400).keys(), '', '-1', 'x'].map((chunk) => `numbered:7/${chunk}`);
+  const puts = [...own, 'numbered:7', 'numbered:70/1'].map((key) => put(key, Buffer.alloc(0)));
+  let revision;
+  while (puts.length > 0) ({ revision } = await etcd.txn(txn([], puts.splice(0, 128))));
+  const found = [];
+  for await (const page of scanNumbered(writer.lifetime, etcd, 'numbered:7/', revision)) found.push(...page);
+  assert.deepEqual(found.map(({ key }) => key).sort(), own.sort());
 });

@@ -196,7 +196,7 @@ test('history is compacted five minutes behind, closely when etcd is half full, 
     },
     table: () => ({ all: () => scans }),
   };
-  const history = new History({ ...runtime, clock: { monotonicMs: () => nowMs } }, measured, 100, cache);
+  const history = new History({ ...runtime, clock: { monotonicMs: () => nowMs } }, measured, 100, cache, () => true);
   const checkAt = async (atMs) => {
     await raw.plant({});
     [nowMs, revision] = [atMs, await raw.revision()];
@@ -218,4 +218,30 @@ test('history is compacted five minutes behind, closely when etcd is half full, 
   scans.push({ revision: second + 1 });
   await checkAt(400_000);
   assert.deepEqual([await isKept(second), await isKept(second + 1)], [false, true]);
+});
+
+test('a larger etcd is compacted less often, and only by the oldest member', async (t) => {
+  const compactionsInAnHour = async (usedMib, isInCharge) => {
+    let [nowMs, compactions] = [0, 0];
+    const etcd = { usedBytes: async () => usedMib * 2 ** 20, compact: async () => void compactions++ };
+    const cache = { table: () => ({ all: () => [] }) };
+    const runtime = { ...testRuntime(t), clock: { monotonicMs: () => nowMs } };
+    const history = new History(runtime, etcd, 2 ** 31, cache, () => isInCharge);
+    for (; nowMs < 3_600_000; nowMs += 1000) await ((cache.revision = nowMs + 1), history.check());
+    return compactions;
+  };
+  const cases = [
+    [10, true],
+    [640, true],
+    [1280, true],
+    [1280, false],
+  ];
+  assert.deepEqual(await Promise.all(cases.map((each) => compactionsInAnHour(...each))), [55, 6, 90, 0]);
+
+  const { addNode } = await startFilesystem(t);
+  const nodes = [await addNode('b'), await addNode('a')];
+  const inCharge = async ({ store, fs }) => (await store.cache.barrier(), fs.writer.parts.history.isInCharge());
+  assert.deepEqual(await Promise.all(nodes.map(inCharge)), [true, false]);
+  await nodes[0].leave();
+  assert.equal(await inCharge(nodes[1]), true);
 });

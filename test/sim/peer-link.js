@@ -11,9 +11,15 @@ export function dialFrom(machine, actor) {
       const { process } = other;
       const answer = (confirmed) => isCut() || scheduler.after(delayMs(), () => resolve(confirmed), actor);
       const arrive = async () => {
-        const confirmed = await process.lease?.confirm(Buffer.from(token, 'hex'), revision).catch(() => false);
+        const { lease } = process;
+        const confirmed =
+          lease?.token.toString('hex') === token &&
+          (await lease.confirm(revision).then(
+            () => true,
+            () => false,
+          ));
         if (confirmed) sim.count('confirmations');
-        answer(confirmed === true);
+        answer(confirmed);
       };
       if (!process) return random.chance(0.5) && answer(false);
       if (!isCut()) scheduler.after(delayMs(), arrive, process.actor);

@@ -49,6 +49,10 @@ class Socket extends EventEmitter {
     this.#paused = false;
   }
 
+  setTimeout() {
+    return this;
+  }
+
   cork() {}
 
   write(part, sent) {

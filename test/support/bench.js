@@ -67,6 +67,12 @@ export function memoryOf({ pid }) {
   return { residentMib: mib('VmRSS'), peakMib: mib('VmHWM') };
 }
 
+/** The processor time of all its threads, which Linux counts in hundredths of a second. */
+export function cpuUsOf({ pid }) {
+  const [user, system] = readFileSync(`/proc/${pid}/stat`, 'latin1').split(' ').slice(13, 15).map(Number);
+  return (user + system) * 10_000;
+}
+
 /** etcd visits every key to count them, which on a large prefix outlasts the usual deadline. */
 export const countKeys = (raw, prefix) => raw.client.getAll().prefix(prefix).options({ deadline: Infinity }).count();
 

@@ -1,6 +1,7 @@
 import type { Command } from 'commander';
 import { pathsOf } from '../../check/paths.js';
 import { scan } from '../../etcd/patience.js';
+import { under } from '../../etcd/requests.js';
 import { FILE_LOCKS, type Ino } from '../../meta/keys.js';
 import { FileLocks } from '../../nlm/file-locks.js';
 import { rangesOf, type Holding, type Owner } from '../../nlm/holding.js';
@@ -40,7 +41,7 @@ export async function listFileLocks(
   withPaths: boolean,
 ): Promise<Report & { json: object; text: string }> {
   const index = new LockIndex();
-  for await (const page of scan(context.runtime, context.etcd, FILE_LOCKS, undefined))
+  for await (const page of scan(context.runtime, context.etcd, under(FILE_LOCKS), undefined))
     for (const stored of page) index.apply(stored.key, stored);
   const inos = index.inos.sort((a, b) => a - b);
   const paths = withPaths ? await reading(context, 'Finding paths', (snapshot) => pathsOf(snapshot, inos)) : undefined;

@@ -9,7 +9,7 @@ import {
 } from '../../etcd/etcd.js';
 import { Feed } from '../../etcd/feed.js';
 import { patiently, scan } from '../../etcd/patience.js';
-import { EVERY_KEY, get, getUnder } from '../../etcd/requests.js';
+import { EVERY_KEY, get, getUnder, under } from '../../etcd/requests.js';
 import { Rounds } from '../../runtime/rounds.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { backOff } from '../../runtime/waiting.js';
@@ -228,7 +228,7 @@ export class Cache {
     const copies = await Promise.all(
       [...this.tables].map(async ([family, table]) => {
         const kvs: KeyValue[] = [];
-        for await (const page of scan(this.runtime, this.etcd, family, revision)) kvs.push(...page);
+        for await (const page of scan(this.runtime, this.etcd, under(family), revision)) kvs.push(...page);
         return { table, kvs };
       }),
     );

@@ -1,5 +1,6 @@
 import type { Etcd, Key, Revision, WatchEvent } from '../../etcd/etcd.js';
-import { scan } from '../../etcd/patience.js';
+import { scan, scanNumbered } from '../../etcd/patience.js';
+import { under } from '../../etcd/requests.js';
 import type { Runtime } from '../../runtime/runtime.js';
 import { groupOf } from '../keys.js';
 import { BoundedMap, Evictable, Miss } from './bounded-map.js';
@@ -50,12 +51,12 @@ export class RangeCache {
   }
 
   /** Loads the group into the `empty` index, unless it is being loaded already. */
-  miss(group: Key, empty: Index): Miss {
+  miss(group: Key, empty: Index, isVastAndNumbered = false): Miss {
     let slot = this.slots.peek(group);
     if (!slot?.loading) {
       slot = new Slot(empty);
       this.slots.set(group, slot);
-      slot.loading = this.load(group, slot);
+      slot.loading = this.load(group, slot, isVastAndNumbered);
     }
     return new Miss(slot.loading, slot);
   }
@@ -89,9 +90,13 @@ export class RangeCache {
     this.slots.clear();
   }
 
-  private async load(group: Key, slot: Slot): Promise<void> {
+  private async load(group: Key, slot: Slot, isVastAndNumbered: boolean): Promise<void> {
+    const { runtime, etcd } = this;
+    const pages = isVastAndNumbered
+      ? scanNumbered(runtime, etcd, group, this.revision())
+      : scan(runtime, etcd, under(group), this.revision());
     try {
-      for await (const page of scan(this.runtime, this.etcd, group, this.revision())) {
+      for await (const page of pages) {
         slot.index.apply(page.map((current) => ({ key: current.key, current })));
       }
     } catch (error) {

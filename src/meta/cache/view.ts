@@ -1,8 +1,9 @@
 import { ABSENT, type Key, type Revision } from '../../etcd/etcd.js';
+import { BLOCK_BYTES } from '../../storage/blocks.js';
 import type { ExtentMap } from '../../storage/extent-map.js';
 import type { Format } from '../format.js';
 import { FsError } from '../fs-error.js';
-import { changed, isDirectory, type Inode } from '../inode.js';
+import { changed, isDirectory, SECTOR_BYTES, type Inode } from '../inode.js';
 import * as keys from '../keys.js';
 import { ROOT_INO, type Ino, type Name } from '../keys.js';
 import { decodeDirectoryTimes, decodeIno, decodeUint64, type DirectoryTimes } from '../records.js';
@@ -25,6 +26,11 @@ export interface Sources {
   readonly indexedNames: number;
 }
 
+/** A file with more may have more extents than etcd can walk without holding up others. */
+const VAST_BLOCKS = 65_536;
+
+const blockCountOf = ({ blocks }: Inode): number => (blocks * SECTOR_BYTES) / BLOCK_BYTES;
+
 /** A small Buffer would keep the whole slab that it was cut from. */
 const asText = (value: Buffer): string => value.toString('latin1');
 
@@ -37,7 +43,7 @@ export class View {
   constructor(
     private readonly sources: Sources,
     /** Whether a group has more than `count` keys. Its answer may be of an earlier revision than the others. */
-    readonly exceeds: (group: Key, count: number) => boolean,
+    private readonly exceeds: (group: Key, count: number) => boolean,
   ) {}
 
   bytes(key: Key): Stored<Buffer> | undefined {
@@ -129,13 +135,23 @@ export class View {
     throw ranges.miss(keys.dirents(directory), newDirectoryIndex(this.sources, index ? cookie : undefined));
   }
 
-  extents({ ino, size }: Inode): ExtentMap {
+  /** False is sure. True may be for a file so large that counting them would hold etcd up. */
+  mayHaveMoreExtents(inode: Inode, count: number): boolean {
+    if (blockCountOf(inode) <= count) return false;
+    const index = this.sources.ranges.peek(keys.extents(inode.ino));
+    return index
+      ? index.size > count
+      : blockCountOf(inode) > VAST_BLOCKS || this.exceeds(keys.extents(inode.ino), count);
+  }
+
+  extents(inode: Inode): ExtentMap {
+    const { ino, size } = inode;
     const { ranges } = this.sources;
     const index = ranges.peek(keys.extents(ino)) as ExtentIndex | undefined;
     if (index) return index.map;
     const empty = new ExtentIndex(this.sources);
     // No extent lies past the end of its file.
     if (size === 0) return ranges.seed(keys.extents(ino), empty).map;
-    throw ranges.miss(keys.extents(ino), empty);
+    throw ranges.miss(keys.extents(ino), empty, blockCountOf(inode) > VAST_BLOCKS);
   }
 }

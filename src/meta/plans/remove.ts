@@ -1,10 +1,9 @@
 import type { Write } from '../../etcd/etcd.js';
 import { nothingUnder, put, remove, removeUnder, unchanged } from '../../etcd/requests.js';
-import { BLOCK_BYTES } from '../../storage/blocks.js';
 import type { Stored } from '../cache/key-cache.js';
 import type { Entry, View } from '../cache/view.js';
 import { FsError } from '../fs-error.js';
-import { FileType, isDirectory, SECTOR_BYTES, typeOf, type Inode } from '../inode.js';
+import { FileType, isDirectory, typeOf, type Inode } from '../inode.js';
 import * as keys from '../keys.js';
 import { combine, type Plan } from '../plan.js';
 import { EMPTY } from '../records.js';
@@ -51,7 +50,7 @@ export function deletions(inode: Inode): Write[] {
 
 /** What becomes of an inode that loses a name. The link count of a directory's parent is left to the caller. */
 export function planNameLoss(view: View, inode: Stored<Inode>, { node, timestamps }: Remover): Plan {
-  const { ino, nlink, blocks } = inode.value;
+  const { ino, nlink } = inode.value;
   const checks = [unchanged(keys.inode(ino), inode.revision)];
   if (isDirectory(inode.value)) {
     if (view.hasEntries(ino)) throw new FsError('ENOTEMPTY');
@@ -61,8 +60,7 @@ export function planNameLoss(view: View, inode: Stored<Inode>, { node, timestamp
   const orphaned = (): Plan =>
     combine(planLinks(inode, -1, timestamps), { checks: [], writes: [put(keys.orphan(node, ino), EMPTY)] });
   if (view.isHeld(ino)) return orphaned();
-  const mayBeMany = (blocks * SECTOR_BYTES) / BLOCK_BYTES > MOST_EXTENTS_DELETED_AT_ONCE;
-  if (!mayBeMany || !view.exceeds(keys.extents(ino), MOST_EXTENTS_DELETED_AT_ONCE)) {
+  if (!view.mayHaveMoreExtents(inode.value, MOST_EXTENTS_DELETED_AT_ONCE)) {
     return { checks, writes: deletions(inode.value) };
   }
   return combine(orphaned(), { checks: [], writes: [removeUnder(keys.locks(ino))] });

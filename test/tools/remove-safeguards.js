@@ -1,0 +1,75 @@
+// Takes each safeguard out of a copy of the built code in turn, and requires a check to fail without it and pass with it.
+//   npm run build && node test/tools/remove-safeguards.js [PATTERN]
+import assert from 'node:assert/strict';
+import { cpSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { repository, run, scratch, withCleanup } from '../support/system.js';
+
+const MOST_SEEDS = 300;
+
+/** Each check gives what went wrong in the tree at `root`, if anything did, and how to repeat just that. */
+const aTest = (file, name) =>
+  async function check(t, root) {
+    const args = ['--test', '--test-reporter=tap', `--test-name-pattern=${name}`, join(root, 'test', file)];
+    const { stdout } = await run(t, process.execPath, args);
+    const [, failed, title] =
+      new RegExp(`^\\s*(not )?ok \\d+ - (.*${name}.*)`, 'm').exec(stdout) ?? assert.fail(stdout);
+    return failed && { what: `${file}: ${title}`, again: check };
+  };
+
+const theSimulator =
+  (first = 1, seeds = MOST_SEEDS) =>
+  async (t, root) => {
+    const args = [join(root, 'test/sim/run.js'), `--first=${first}`, `--seeds=${seeds}`];
+    const { status, stderr } = await run(t, process.execPath, args);
+    const [, seed, cause] = /^seed (\d+) failed.*? ms: AssertionError \S+ (.*)/.exec(stderr) ?? [];
+    assert(seed || status === 0, stderr);
+    return seed && { what: `seed ${seed}: ${cause}`, again: theSimulator(seed, 1) };
+  };
+
+const LEASES = 'cluster/read-leases.test.js';
+
+/** By name: the built file, what to find in it, what to put there, and who must notice. */
+// prettier-ignore
+const SAFEGUARDS = {
+  'the generation guard': ['meta/lane.js', "{ key: keys.generation(node), is: 'equal', value: encodeUint64(generation) },", '',
+    aTest('meta/committer.test.js', 'after its generation was raised')],
+  'the flush before a commit': ['fs/locked-file.js', 'await disk.flush();', ';', theSimulator()],
+  'the rule for what shares a batch': ['meta/batch.js', 'meets({ key, group }) {', '$& return false;',
+    aTest('meta/committer.test.js', 'an rmdir and a create')],
+  'the check after a read': ['fs/file-reader.js', 'await this.stillHolds(ino, spans, offset, end)', 'true',
+    aTest('fs/data-path.test.js', 'a read whose block is freed')],
+  'the change of verifier': ['fs/write-verifier.js', 'change() {', '$& return;', theSimulator()],
+  'the record of a finished request': ['meta/done-records.js', 'static find(view, request) {', '$& return undefined;',
+    aTest('nfs/procedures.test.js', 'a retransmission gets its first answer')],
+  'the check for a cycle': ['meta/plans/rename.js', '[...path.values()]', '[]', theSimulator()],
+  'the wait for readers before a reply': ['nfs/nfs-program.js', 'admission.fs.settled()', 'undefined', theSimulator()],
+  'the wait for readers before a block is reused': ['cluster/space.js', 'await this.readers.confirmed(this.usage.lastFreed)', '',
+    aTest(LEASES, 'a freed block is not written')],
+  'the wait for a reader whose key has gone': ['cluster/readers.js', 'this.goneMs + lapseOf(this.leaseMs)', '0', theSimulator()],
+  'the wait for readers that were never seen': ['cluster/readers.js', 'waitOutUnseen() {', '$& return;',
+    aTest(LEASES, 'never saw the key')],
+  "the wall clock's say in a lease": ['cluster/read-lease.js', 'this.endsMs.wall - clock.wallMs()', 'Infinity', theSimulator()],
+  "the monotonic clock's say in a lease": ['cluster/read-lease.js', 'this.endsMs.monotonic - nowMs', 'Infinity', theSimulator()],
+};
+
+function patchedCopy(t, file, text, replacement) {
+  const copy = scratch(t);
+  for (const path of ['bin', 'dist', 'test', 'package.json'])
+    cpSync(repository(path), join(copy, path), { recursive: true });
+  symlinkSync(repository('node_modules'), join(copy, 'node_modules'));
+  const code = readFileSync(join(copy, 'dist', file), 'utf8');
+  assert.equal(code.split(text).length, 2, `${file} does not have this exactly once: ${text}`);
+  writeFileSync(join(copy, 'dist', file), code.replace(text, replacement));
+  return copy;
+}
+
+for (const [name, [file, text, replacement, check]] of Object.entries(SAFEGUARDS)) {
+  if (!new RegExp(process.argv[2] ?? '').test(name)) continue;
+  await withCleanup(async (t) => {
+    const failure = await check(t, patchedCopy(t, file, text, replacement));
+    if (failure) assert(!(await failure.again(t, repository(''))), `${failure.what} fails on intact code too`);
+    else process.exitCode = 1;
+    console.log(`Without ${name}: ${failure?.what ?? 'NOTHING FAILS'}`);
+  });
+}
