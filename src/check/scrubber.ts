@@ -15,10 +15,18 @@ import { survey, type SurveyLimits } from './survey.js';
 const LIMITS: SurveyLimits = { inodesAtOnce: 250_000, findingsPerRule: 3 };
 /** Small enough that a page holds up no client. */
 const MOST_PAGE_KEYS = 1000;
+/** At the default rate, it keeps etcd busy for a fortieth of the time at most. */
+const KEYS_PER_MS = 80;
+const MOST_PAGES_OF_REST = 30;
 const REST_MS = 3_600_000;
 /** A node that has just started has better things to do. */
 const SETTLE_MS = 60_000;
 const LOOK_EVERY_MS = 10_000;
+
+/** A read that took long counts as more keys: etcd had far to walk for it, or is busy with clients. */
+function weightOf(count: number, tookMs: number, pageKeys: number): number {
+  return Math.max(count, Math.min(tookMs * KEYS_PER_MS, MOST_PAGES_OF_REST * pageKeys));
+}
 
 /** Checks the store in the background. One node at a time makes a pass, and all go by when the last one ended. */
 export class Scrubber {
@@ -86,10 +94,11 @@ export class Scrubber {
   private async pass(): Promise<ScrubSummary> {
     const { runtime, keysPerSecond } = this;
     const startedMs = runtime.clock.wallMs();
+    const pageKeys = Math.min(MOST_PAGE_KEYS, keysPerSecond);
     const reader = new KeyReader(runtime, this.etcd, {
       revision: undefined,
-      pageKeys: Math.min(MOST_PAGE_KEYS, keysPerSecond),
-      onRead: (count) => sleep(runtime, (1000 * count) / keysPerSecond),
+      pageKeys,
+      onRead: (count, tookMs) => sleep(runtime, (1000 * weightOf(count, tookMs, pageKeys)) / keysPerSecond),
     });
     const result = await survey(reader, this.store.format, LIMITS);
     const summary = summarize(result, this.session.node, startedMs, runtime.clock.wallMs());

@@ -27,7 +27,7 @@ export interface Reading {
   readonly revision: Revision | undefined;
   readonly pageKeys: number;
   /** Hears of the keys in each answer, and may hold up the next read. */
-  readonly onRead: (count: number) => Promise<void> | void;
+  readonly onRead: (count: number, tookMs: number) => Promise<void> | void;
 }
 
 /** Reads large parts of etcd, past the cache. */
@@ -51,9 +51,13 @@ export class KeyReader {
       [],
       requests.map((one) => ({ ...one, revision })),
     );
+    const sentMs = this.runtime.clock.monotonicMs();
     const answer = await patiently(this.runtime, () => this.etcd.txn(request));
     const found = answer.results.map((result) => result.found);
-    await this.count(found.reduce((sum, { length }) => sum + Math.max(1, length), 0));
+    await this.count(
+      found.reduce((sum, { length }) => sum + Math.max(1, length), 0),
+      sentMs,
+    );
     return { revision: revision ?? answer.revision, found };
   }
 
@@ -75,10 +79,11 @@ export class KeyReader {
     const limit = hasLargeValues ? Math.min(pageKeys, LARGE_VALUES_PAGE_KEYS) : pageKeys;
     for (let { key } = range, stem = ''; key < range.end;) {
       const end = endOfStem(stem, range.end);
+      const sentMs = this.runtime.clock.monotonicMs();
       const { found, more } = await patiently(this.runtime, () =>
         this.etcd.get({ op: 'get', key, end, revision, limit }),
       );
-      await this.count(found.length);
+      await this.count(found.length, sentMs);
       yield found;
       const last = found.at(-1)?.key;
       key = more ? `${last}\0` : end;
@@ -86,9 +91,9 @@ export class KeyReader {
     }
   }
 
-  private async count(keys: number): Promise<void> {
+  private async count(keys: number, sentMs: number): Promise<void> {
     this.keysRead += keys;
-    await this.reading.onRead(keys);
+    await this.reading.onRead(keys, this.runtime.clock.monotonicMs() - sentMs);
   }
 }
 

@@ -12,7 +12,8 @@ const INO_AT = 8;
 const MAC_AT = 16;
 export const HANDLE_BYTES = 32;
 const WORD = 2 ** 32;
-const REMEMBERED = 1 << 16;
+const LEAST_REMEMBERED = 1 << 10;
+const MOST_REMEMBERED = 1 << 20;
 
 export function handlePrefix(exportPath: readonly Name[]): Buffer {
   const digest = hash('sha256', Buffer.from(pathText(exportPath), 'latin1'), 'buffer');
@@ -31,8 +32,8 @@ export class Handles {
   /** The secret, then the handle up to its MAC. The length is fixed, so a plain hash of it is a sound MAC. */
   private readonly signed: Buffer;
   /** Handles made before, each in the place that its inode number gives it. A hash costs as much as a GETATTR. */
-  private readonly remembered = Buffer.alloc(REMEMBERED * HANDLE_BYTES);
-  private readonly words = new DataView(this.remembered.buffer);
+  private remembered = Buffer.alloc(LEAST_REMEMBERED * HANDLE_BYTES);
+  private words = new DataView(this.remembered.buffer);
 
   constructor(secret: string) {
     this.signed = Buffer.concat([Buffer.from(secret, 'hex'), Buffer.alloc(MAC_AT)]);
@@ -62,8 +63,9 @@ export class Handles {
 
   /** Where in `remembered` the handle now lies. */
   private recall(prefix: Buffer, ino: Ino): number {
+    const at = (ino % MOST_REMEMBERED) * HANDLE_BYTES;
+    if (at >= this.remembered.length) this.grow(at);
     const { remembered, words, signed } = this;
-    const at = (ino % REMEMBERED) * HANDLE_BYTES;
     const remembers = words.getUint32(at + INO_AT) * WORD + words.getUint32(at + INO_AT + 4) === ino;
     if (remembers && this.matches(at, prefix, INO_AT)) return at;
     prefix.copy(remembered, at, 0, INO_AT);
@@ -71,6 +73,13 @@ export class Handles {
     remembered.copy(signed, signed.length - MAC_AT, at, at + MAC_AT);
     remembered.write(hash('sha256', signed, 'binary'), at + MAC_AT, HANDLE_BYTES - MAC_AT, 'latin1');
     return at;
+  }
+
+  private grow(pastBytes: number): void {
+    const larger = Buffer.alloc(2 ** (32 - Math.clz32(pastBytes)));
+    larger.set(this.remembered);
+    this.remembered = larger;
+    this.words = new DataView(larger.buffer);
   }
 
   /** It takes as long wherever they differ. */
