@@ -64,7 +64,9 @@ export class Directories {
 
   lookup(caller: Caller, { directory, name }: Place): Promise<{ directory: Inode; found: Ino | undefined }> {
     return this.cache.read((view) => {
-      requireRights(caller, view.directory(directory).value, EXECUTE);
+      const inode = view.stat(directory);
+      if (!isDirectory(inode)) throw new FsError('ENOTDIR');
+      requireRights(caller, inode, EXECUTE);
       checkName(name);
       const found =
         name === DOT
@@ -72,7 +74,7 @@ export class Directories {
           : name === DOT_DOT
             ? parentWithin(view, directory, caller.root)
             : view.entry(directory, name)?.ino;
-      return { directory: view.stat(directory), found };
+      return { directory: inode, found };
     });
   }
 

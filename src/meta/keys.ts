@@ -14,6 +14,12 @@ export const ARENA_COUNTER = 'arena_alloc_log';
 export const DIRECTORY_MOVES = 'dir_moves';
 export const INIT_CLAIM = 'init_claim';
 
+/** Requests come in runs on one file, and a string that is used again need not be joined and hashed again. */
+function keepingLast(keyOf: (ino: Ino) => Key): (ino: Ino) => Key {
+  let [last, key] = [NaN, ''];
+  return (ino) => (ino === last ? key : (key = keyOf((last = ino))));
+}
+
 export const INODES = 'inode:';
 export const SYMLINKS = 'symlink:';
 export const PARENTS = 'parent:';
@@ -24,9 +30,9 @@ export const XATTRS = 'xattr:';
 export const inode = (ino: Ino): Key => `inode:${ino}`;
 export const symlink = (ino: Ino): Key => `symlink:${ino}`;
 export const parent = (directory: Ino): Key => `parent:${directory}`;
-export const dirtime = (directory: Ino): Key => `dirtime:${directory}`;
+export const dirtime = keepingLast((directory) => `dirtime:${directory}`);
 export const verifier = (ino: Ino): Key => `verifier:${ino}`;
-export const dirents = (directory: Ino): Key => `dirent:${directory}/`;
+export const dirents = keepingLast((directory) => `dirent:${directory}/`);
 export const dirent = (directory: Ino, name: Name): Key => `dirent:${directory}/${name}`;
 export const xattrs = (ino: Ino): Key => `xattr:${ino}/`;
 export const xattr = (ino: Ino, name: Name): Key => `xattr:${ino}/${name}`;
@@ -35,7 +41,7 @@ export const QUOTAS = 'quota:';
 export const quota = (directory: Ino): Key => `quota:${directory}`;
 
 export const EXTENTS = 'extent:';
-export const extents = (ino: Ino): Key => `extent:${ino}/`;
+export const extents = keepingLast((ino) => `extent:${ino}/`);
 export const extent = (ino: Ino, chunk: number): Key => `extent:${ino}/${chunk}`;
 
 export const LOCKS = 'lock:';

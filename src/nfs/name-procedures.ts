@@ -4,6 +4,7 @@ import { FileType } from '../meta/inode.js';
 import type { Ino } from '../meta/keys.js';
 import type { Place } from '../meta/plans/create.js';
 import type { XdrReader } from '../rpc/xdr.js';
+import { andThen } from '../runtime/waiting.js';
 import { FILE_TYPES, readDeviceNumber, readHandle, readName, readNewAttributes } from './codec.js';
 import { ok, withAttributes, withChange, type Procedure } from './procedure.js';
 import { NfsError, Status, statusOf } from './status.js';
@@ -20,11 +21,12 @@ export const lookup: Procedure = {
     const { directory, found } = await fs.directories.lookup(caller, readPlace(ino, args));
     // Not the usual failure: the times of a later revision would vouch for the absence of a name made since.
     if (!found) return { status: NO_ENTRY, write: (body) => body.optionalAttributes(directory) };
-    const inode = await fs.attributes.optional(found);
-    return ok((body) => {
-      writeHandle(body.xdr, found);
-      body.optionalAttributes(inode).optionalAttributes(directory);
-    });
+    return andThen(fs.attributes.optional(found), (inode) =>
+      ok((body) => {
+        writeHandle(body.xdr, found);
+        body.optionalAttributes(inode).optionalAttributes(directory);
+      }),
+    );
   },
   failure: withAttributes,
 };

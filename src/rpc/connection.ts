@@ -84,9 +84,10 @@ export class Connection {
       this.pump();
     });
     socket.on('data', (chunk: Buffer) => {
-      this.backlog.received(owner.beat());
+      const nowMs = owner.beat();
+      this.backlog.received(nowMs);
       this.records.push(chunk);
-      this.pump();
+      this.pump(nowMs);
     });
   }
 
@@ -112,10 +113,9 @@ export class Connection {
     return granted.promise;
   }
 
-  private readonly pump = (): void => {
+  private readonly pump = (nowMs = this.owner.beat()): void => {
     const { socket, backlog, records } = this;
     const programs = socket.destroyed ? undefined : this.programs;
-    const nowMs = this.owner.beat();
     this.grantReservations();
     try {
       while (programs && this.budgets.calls.hasRoom(this.pump)) {

@@ -32,9 +32,9 @@ export class Outbox<Reply> {
     const chunks = socket.destroyed ? [] : joined(this.parts);
     [this.parts, this.replies] = [[], []];
     const sent = (): void => this.onSent(replies);
-    socket.cork();
+    if (chunks.length > 1) socket.cork();
     chunks.forEach((chunk, index) => socket.write(chunk, index === chunks.length - 1 ? sent : undefined));
-    socket.uncork();
+    if (chunks.length > 1) socket.uncork();
     this.onWritten(replies.length);
     if (chunks.length === 0) sent();
   };

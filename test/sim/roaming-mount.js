@@ -55,12 +55,13 @@ class Socket extends EventEmitter {
 
   cork() {}
 
-  write(part, sent) {
-    if (sent) queueMicrotask(sent);
-    this.#written = Buffer.concat([this.#written, part]);
-  }
+  uncork() {}
 
-  uncork() {
+  write(part, sent) {
+    this.#written = Buffer.concat([this.#written, part]);
+    // Only the last part of a turn's replies has a callback.
+    if (!sent) return;
+    queueMicrotask(sent);
     for (let end; this.#written.length > 0; this.#written = this.#written.subarray(end)) {
       const reply = this.#written.subarray(4, (end = 4 + this.#written.readUInt32BE() - 2 ** 31));
       if (this.sim.fault('lost NFS replies', 0.02)) return this.destroy();
