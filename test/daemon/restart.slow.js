@@ -9,6 +9,8 @@ import { seeded } from '../support/seeded.js';
 import { eventually, freePort, inParallel, run } from '../support/system.js';
 import { Tcp } from '../support/tcp.js';
 
+const READ_LEASE_MS = 100;
+
 const MIB = 1 << 20;
 const PIECE = 24_000;
 const PIECES = 12;
@@ -105,6 +107,7 @@ test('without etcd requests wait; the node fences itself, joins again, and the c
   const file = await handleOf(nfs.create(root, 'f'));
   const { verifier } = await ok(nfs.write(file, 0, Buffer.from('unstable'), { stable: false }));
   await etcd.members[0].process.stop('SIGKILL');
+  await sleep(READ_LEASE_MS);
   const waiting = [nfs.mkdir(root, 'd'), nfs.getattr(root)];
   const fenced = eventually('the self-fence', () => node.logs('fenced itself').length > 0);
   assert.equal(await Promise.race([...waiting, fenced]), true);

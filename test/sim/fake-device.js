@@ -1,6 +1,9 @@
 const BLOCK = 4096;
 const ZEROS = Buffer.alloc(BLOCK);
 
+/** Long enough for its blocks to be reused, and short enough that its client still takes the answer. */
+const OVERTAKEN_READ_MS = [1000, 1900];
+
 /** A shared disk with a volatile cache. A transfer takes effect some time after it is asked for. */
 export class FakeDevice {
   #durable = new Map();
@@ -62,7 +65,8 @@ export class FakeDevice {
 
   #transfer(actor, delayed, effect, done = () => {}) {
     const { scheduler, random } = this.sim;
-    const delayMs = this.sim.fault(delayed, 0.04) ? 8000 * random.fraction() ** 4 : random.between(0.1, 2);
+    let delayMs = this.sim.fault(delayed, 0.04) ? 8000 * random.fraction() ** 4 : random.between(0.1, 2);
+    if (delayed === 'delayed reads' && this.sim.fault(delayed, 0.06)) delayMs = random.between(...OVERTAKEN_READ_MS);
     return new Promise((resolve, reject) => {
       scheduler.after(delayMs, () => {
         const failed =

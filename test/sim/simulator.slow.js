@@ -28,7 +28,7 @@ test('with the check after a read taken out of a copy, some seed reads a reused 
   assert(after !== undefined && more.length === 0, 'the check is no longer where this test looks for it');
   writeFileSync(reader, `${before}true${after}`);
   const { status, stderr } = await simulate(t, 20, 100, copy);
-  assert.match(stderr, /foreign bytes|is at version \d+, after \d+ was made durable/);
+  assert.match(stderr, /foreign bytes/);
   const intact = await simulate(t, /^seed (\d+) failed/.exec(stderr)[1], 1);
   assert.deepEqual([status, intact.status], [1, 0]);
 });
