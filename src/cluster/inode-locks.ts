@@ -12,6 +12,7 @@ import type { Runtime } from '../runtime/runtime.js';
 import { backOff, deferred, sleep, type Deferred } from '../runtime/waiting.js';
 import type { Session } from './join.js';
 import { LockTable, type Claim } from './lock-table.js';
+import type { Readers } from './readers.js';
 
 /** How long a holder may make no progress on a recall, while etcd answers, before its key is deleted. */
 const BREAK_AFTER_MS = 500;
@@ -66,6 +67,7 @@ export class InodeLocks {
     private readonly runtime: Runtime,
     private readonly store: Store,
     private readonly session: Session,
+    private readonly readers: Readers,
   ) {
     this.holder = Buffer.from(session.node);
     this.leaseText = `${session.lease}`;
@@ -171,6 +173,7 @@ export class InodeLocks {
       const { revision } = await cache.read((view) => view.inode(ino));
       const ahead = this.ahead(lock);
       if (ahead.length === 0 || !this.ownWant(ino)) return ahead.length === 0;
+      this.readers.settleAhead();
       const nowMs = clock.monotonicMs();
       if (nowMs - lookedMs > SLOWEST_LOOK_MS) outages++;
       lookedMs = nowMs;

@@ -128,11 +128,6 @@ export class Readers {
   ) {
     const { cache } = store;
     cache.table(keys.READERS).follow((key, current) => this.apply(key, current));
-    // Finds a dead reader while a request still waits for something else, such as that reader's lock.
-    cache.table(keys.COMMITS).follow((key) => {
-      if (this.all.size > 0 && key.startsWith(keys.commitsOf(session.node)))
-        void this.settled()?.catch(() => undefined);
-    });
     cache.onStartOver(() => this.waitOutUnseen());
     this.waitOutUnseen();
     runtime.signal.addEventListener('abort', () => this.all.forEach((reader) => reader.line.close()));
@@ -141,6 +136,11 @@ export class Readers {
   /** To be awaited before any reply. Undefined if there is nothing to wait for. */
   settled(): Promise<unknown> | undefined {
     return this.confirmed(this.store.cache.revision);
+  }
+
+  /** For a request that waits for something else: a dead reader is then outwaited meanwhile, and not afterwards. */
+  settleAhead(): void {
+    this.settled()?.catch(() => undefined);
   }
 
   /** Waits until no node, this one included, can answer from before `revision`. */

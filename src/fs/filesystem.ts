@@ -67,7 +67,7 @@ export class Filesystem {
     private readonly runtime: Runtime,
     { session, store, lease, readers, usage, history, device, timeQueueMs }: Foundation,
   ) {
-    const locks = new InodeLocks(runtime, store, session);
+    const locks = new InodeLocks(runtime, store, session, readers);
     const disk = new Disk(runtime, device, () => this.files.dropUnflushed());
     const space = new Space(runtime, store, usage, readers, session, async () => {
       await Promise.all([this.files.publishAll(), this.orphans.deleteAll()]);

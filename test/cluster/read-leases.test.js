@@ -129,6 +129,19 @@ test('a reader whose key has gone is still waited for, also by a node that never
   }
 });
 
+test("a wait for a stuck reader's lock finds it silent before any reply has to", async (t) => {
+  const { addNode, raw } = await startFilesystem(t);
+  const [holder, waiter] = [await addLagging(addNode, 'r', {}), await addNode('w', { readLeaseMs: 0 })];
+  const ino = await holder.create('file');
+  await holder.write(ino, 0, 'unstable', false);
+  await lease(holder);
+  await waiter.caller();
+  const release = holder.holdWatch();
+  await waiter.fs.attributes.get(ino);
+  assert.equal(await raw.get('reader:r'), undefined);
+  release();
+});
+
 test('a freed block is not written while a reader may still show it in its old file', async (t) => {
   const { addNode } = await startFilesystem(t, { deviceBytes: 1 << 20, arenaBytes: 1 << 20 });
   const [reader, writer] = [await addLagging(addNode, 'r'), await addNode('w')];
