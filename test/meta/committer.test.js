@@ -38,6 +38,13 @@ test('of plans that claim one key, one wins', async () => {
   assert.equal(applied(outcomes).filter(Boolean).length, 1);
 });
 
+test('of two plans that each compare what the other writes, one wins', async () => {
+  const { store } = await addNode('crossed');
+  const crossed = (compared, written) => ({ checks: [absent(compared)], writes: [put(written, Buffer.from('x'))] });
+  const outcomes = await Promise.all([crossed('c:1', 'c:2'), crossed('c:2', 'c:1')].map((plan) => store.attempt(plan)));
+  assert.deepEqual(applied(outcomes), [true, false]);
+});
+
 test('an rmdir and a create in that directory never both pass, in either order', async () => {
   const node = await addNode('conflict');
   const { store } = node;

@@ -10,7 +10,13 @@ const MOST_SEEDS = 300;
 /** Each check gives what went wrong in the tree at `root`, if anything did, and how to repeat just that. */
 const aTest = (file, name) =>
   async function check(t, root) {
-    const args = ['--test', '--test-reporter=tap', `--test-name-pattern=${name}`, join(root, 'test', file)];
+    const args = [
+      '--test',
+      '--test-timeout=60000',
+      '--test-reporter=tap',
+      `--test-name-pattern=${name}`,
+      join(root, 'test', file),
+    ];
     const { stdout } = await run(t, process.execPath, args);
     const [, failed, title] =
       new RegExp(`^\\s*(not )?ok \\d+ - (.*${name}.*)`, 'm').exec(stdout) ?? assert.fail(stdout);
@@ -36,11 +42,11 @@ const SAFEGUARDS = {
     aTest('meta/committer.test.js', 'after its generation was raised')],
   'the flush before a commit': ['fs/locked-file.js', 'await disk.flush();', ';', theSimulator()],
   'the rule for what shares a batch': ['meta/batch.js', 'meets({ key, group }) {', '$& return false;',
-    aTest('meta/committer.test.js', 'an rmdir and a create')],
+    aTest('meta/committer.test.js', 'each compare what the other writes')],
   'the check after a read': ['fs/file-reader.js', 'await this.stillHolds(ino, spans, offset, end)', 'true',
     aTest('fs/data-path.test.js', 'a read whose block is freed')],
   'the change of verifier': ['fs/write-verifier.js', 'change() {', '$& return;', theSimulator()],
-  'the record of a finished request': ['meta/done-records.js', 'static find(view, request) {', '$& return undefined;',
+  'the record of a finished request': ['meta/done-records.js', 'static plan(request, result, lease) {', '$& return { checks: [], writes: [] };',
     aTest('nfs/procedures.test.js', 'a retransmission gets its first answer')],
   'the check for a cycle': ['meta/plans/rename.js', '[...path.values()]', '[]', theSimulator()],
   'the wait for readers before a reply': ['nfs/nfs-program.js', 'admission.fs.settled()', 'undefined', theSimulator()],
