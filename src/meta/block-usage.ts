@@ -104,6 +104,8 @@ export class BlockUsage {
   }
 
   private async advance(): Promise<void> {
+    // A scan that the end of the run cut short is never finished, and its waiters would come round for ever.
+    this.runtime.signal.throwIfAborted();
     try {
       await (this.needsScan ? this.scan() : this.lookUp());
     } catch (error) {

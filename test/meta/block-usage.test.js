@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { setImmediate } from 'node:timers/promises';
 import { EtcdError } from '#etcfs/etcd/etcd.js';
 import { gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
 import { inParallel } from '../support/system.js';
@@ -46,4 +47,17 @@ test('a node answers while it scans the extents, and a write waits for the scan 
   scan.open();
   await written;
   assert.equal(await usedBlocks(late), 102);
+});
+
+test('a wait for the scan ends with its run', async (t) => {
+  const scan = gate();
+  const get = (real, request) =>
+    request.key === 'extent:' ? scan.pass().then(() => Promise.reject(new EtcdError('unsure', ''))) : real(request);
+  const node = await (await startFilesystem(t)).addNode('a', {}, { get });
+  await scan.reached;
+  const waiting = node.fs.space.usage.reached(node.store.cache.revision);
+  await setImmediate();
+  node.lifetime.end('it was stopped');
+  scan.open();
+  await assert.rejects(waiting, /it was stopped/);
 });
