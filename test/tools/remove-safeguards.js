@@ -28,7 +28,7 @@ const theSimulator =
   async (t, root) => {
     const args = [join(root, 'test/sim/run.js'), `--first=${first}`, `--seeds=${seeds}`];
     const { status, stderr } = await run(t, process.execPath, args);
-    const [, seed, cause] = /^seed (\d+) failed.*? ms: AssertionError \S+ (.*)/.exec(stderr) ?? [];
+    const [, seed, cause] = /^seed (\d+) failed.*? ms: (?:AssertionError \S+|Error:) (.*)/.exec(stderr) ?? [];
     assert(seed || status === 0, stderr);
     return seed && { what: `seed ${seed}: ${cause}`, again: theSimulator(seed, 1) };
   };
@@ -48,15 +48,17 @@ const SAFEGUARDS = {
   'the change of verifier': ['fs/write-verifier.js', 'change() {', '$& return;', theSimulator()],
   'the record of a finished request': ['meta/done-records.js', 'static plan(request, result, lease) {', '$& return { checks: [], writes: [] };',
     aTest('nfs/procedures.test.js', 'a retransmission gets its first answer')],
-  'the check for a cycle': ['meta/plans/rename.js', '[...path.values()]', '[]', theSimulator()],
+  'the check for a cycle': ['meta/plans/rename.js', 'path.has(directory)', 'false', theSimulator()],
   'the wait for readers before a reply': ['nfs/nfs-program.js', 'admission.fs.settled()', 'undefined', theSimulator()],
   'the wait for readers before a block is reused': ['cluster/space.js', 'await this.readers.confirmed(this.usage.lastFreed)', '',
     aTest(LEASES, 'a freed block is not written')],
   'the wait for a reader whose key has gone': ['cluster/readers.js', 'this.goneMs + lapseOf(this.leaseMs)', '0', theSimulator()],
   'the wait for readers that were never seen': ['cluster/readers.js', 'waitOutUnseen() {', '$& return;',
     aTest(LEASES, 'never saw the key')],
-  "the wall clock's say in a lease": ['cluster/read-lease.js', 'this.endsMs.wall - clock.wallMs()', 'Infinity', theSimulator()],
-  "the monotonic clock's say in a lease": ['cluster/read-lease.js', 'this.endsMs.monotonic - nowMs', 'Infinity', theSimulator()],
+  "the wall clock's say in a lease": ['cluster/read-lease.js', 'this.endsMs.wall - clock.wallMs()', 'Infinity',
+    aTest(LEASES, 'the wall clock alone')],
+  "the monotonic clock's say in a lease": ['cluster/read-lease.js', 'this.endsMs.monotonic - nowMs', 'Infinity',
+    aTest(LEASES, 'the monotonic clock alone')],
 };
 
 function patchedCopy(t, file, text, replacement) {
