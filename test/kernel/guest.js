@@ -13,7 +13,6 @@ export const NOT_ROOT = [
   ...['inh', 'ambient'].map((set) => `--${set}-caps=+net_bind_service,+dac_override`),
   '--pdeathsig=KILL',
 ];
-const LIMIT_MS = 1_400_000;
 /** Starting a program is slow under emulation, so `await` sleeps without one. */
 const PRELUDE = `set -euo pipefail
 trap 'echo "failed: $BASH_COMMAND"' ERR
@@ -66,15 +65,15 @@ export async function addHost(t, addNode, id, number, args = []) {
 }
 
 /** Boots Linux and runs `script` there. It may call `tell NAME` and `await NAME` to keep step with the test. */
-export function bootGuest(t, folder, script, number = 1) {
+export function bootGuest(t, folder, script, number = 1, limitSeconds = 1400) {
   requireTool('qemu-system-x86_64', "Debian's qemu-system-x86");
   writeFileSync(join(folder, `script${number}`), PRELUDE + script);
   const guest = launch(t, repository('test/tools/linux-guest'), [`script${number}`], {
     cwd: folder,
-    env: { ...process.env, GUEST: number },
+    env: { ...process.env, GUEST: number, LIMIT_S: limitSeconds },
   });
   async function until(what, probe) {
-    await eventually(what, async () => guest.status !== undefined || probe(), LIMIT_MS);
+    await eventually(what, async () => guest.status !== undefined || probe(), limitSeconds * 1000);
     assert(await probe(), guest.stdout + guest.stderr);
   }
   return {

@@ -1,0 +1,98 @@
+import assert from 'node:assert/strict';
+import { truncateSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { ETCFS } from '../support/cluster.js';
+import { eventually, requireTool, run } from '../support/system.js';
+import { Host } from './host.js';
+
+export const DEVICE_BYTES = 48 << 20;
+export const QUOTA_BYTES = 64 << 20;
+const NETWORK = '192.0.2.0/24';
+
+const flags = (options) => Object.entries(options).map(([name, value]) => `--${name}=${value}`);
+
+/** Three nodes, three members of etcd and a gateway, each on a host of its own. */
+export class Deployment {
+  constructor(t, folder, onFailure) {
+    const host = (name, number) => new Host(t, name, number, join(folder, `${name}.log`));
+    Object.assign(this, { t, folder, onFailure });
+    this.members = [1, 2, 3].map((number) => host(`etcd${number}`, 20 + number));
+    this.gateway = host('gateway', 30);
+    this.nodes = [1, 2, 3].map((number) => host(`node${number}`, 50 + number));
+    this.hosts = [...this.members, this.gateway, ...this.nodes];
+    this.endpoints = this.members.map(({ address }) => `http://${address}:2379`);
+  }
+
+  async start() {
+    requireTool('etcd', "Debian's etcd-server");
+    for (const host of this.hosts) await host.plugIn();
+    for (const member of this.members) this.#startMember(member);
+    await eventually('etcd to answer', () => this.revision().catch(() => false));
+
+    const disk = join(this.folder, 'disk');
+    writeFileSync(disk, '');
+    truncateSync(disk, DEVICE_BYTES);
+    const onDisk = { 'etcd-endpoints': this.endpoints.join(), 'block-device': disk };
+    const init = await run(this.t, ETCFS, ['init', ...flags({ ...onDisk, 'arena-size': '4M' })]);
+    assert.equal(init.status, 0, init.stderr);
+    this.#startEtcfs(this.gateway, 'gateway', { ...onDisk, listen: '0.0.0.0:10809', 'nbd-allow': NETWORK });
+    for (const node of this.nodes) {
+      this.#startEtcfs(node, 'serve', {
+        ...onDisk,
+        'block-device': `nbd://${this.gateway.address}`,
+        'node-id': node.name,
+        listen: '0.0.0.0:2049',
+        export: `/ ${NETWORK}(rw,no_root_squash,insecure)`,
+        fence: 'gateway',
+        'lease-ttl': '3s',
+        'etcd-quota': `${QUOTA_BYTES >> 20}M`,
+      });
+    }
+  }
+
+  /** One call to etcd's own JSON interface. Without a `member`, the first that answers will do. */
+  async etcd(path, request, member) {
+    if (!member) {
+      const next = (tried, other) => tried.catch(() => this.etcd(path, request, other));
+      return this.members.reduce(next, Promise.reject());
+    }
+    const options = { method: 'POST', body: JSON.stringify(request), signal: AbortSignal.timeout(5000) };
+    const response = await fetch(`http://${member.address}:2379/v3/${path}`, options);
+    const reply = await response.json();
+    if (!response.ok) throw new Error(reply.message);
+    return reply;
+  }
+
+  async revision() {
+    return (await this.etcd('kv/range', { key: btoa('head') })).header.revision;
+  }
+
+  /** A map from every key to its value. */
+  async keys() {
+    const { kvs } = await this.etcd('kv/range', { key: btoa('\0'), range_end: btoa('\0') });
+    return new Map(kvs.map(({ key, value = '' }) => [atob(key), Buffer.from(value, 'base64')]));
+  }
+
+  #startMember(member) {
+    const peerUrl = ({ address }) => `http://${address}:2380`;
+    const options = {
+      name: member.name,
+      'data-dir': join(this.folder, member.name),
+      'listen-client-urls': `http://${member.address}:2379`,
+      'advertise-client-urls': `http://${member.address}:2379`,
+      'listen-peer-urls': peerUrl(member),
+      'initial-advertise-peer-urls': peerUrl(member),
+      'initial-cluster': this.members.map((other) => `${other.name}=${peerUrl(other)}`).join(),
+      'heartbeat-interval': 50,
+      'election-timeout': 500,
+      'snapshot-count': 5000,
+      'quota-backend-bytes': QUOTA_BYTES,
+    };
+    member.supervise(['etcd', ...flags(options)], (status) => status === 0).catch(this.onFailure);
+  }
+
+  /** One that cannot start for now says why and exits with 1, and its unit starts it again. */
+  #startEtcfs(host, command, options) {
+    host.supervise([ETCFS, command, ...flags(options)], (status) => status === 0 || status === 1).catch(this.onFailure);
+  }
+}

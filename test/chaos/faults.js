@@ -1,0 +1,64 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+
+/** Around the half second that breaks a lock, and the three that end a membership. */
+const DURATIONS_MS = [300, 800, 1500, 2500, 4000, 7000];
+
+/** Each strikes one host until `meanwhile` is done. */
+const OF_A_HOST = {
+  kill: (host, meanwhile) => host.down('SIGKILL', meanwhile),
+  stop: (host, meanwhile) => host.down('SIGTERM', meanwhile),
+  freeze: (host, meanwhile) => host.frozen(meanwhile),
+  isolate: (host, meanwhile) => host.isolated(meanwhile),
+  delay: (host, meanwhile, { random }) => host.delayed(random.between(100, 800), meanwhile),
+  cut(host, meanwhile, { random, deployment: { members, nodes, gateway } }) {
+    const groups = [members, members, nodes, [gateway]].map((group) => group.filter((other) => other !== host));
+    return host.unheardBy(random.pick(groups.filter((group) => group.length > 0)), meanwhile);
+  },
+};
+
+/** Deals faults from a shuffled deck, so that a short run too has every kind. Several may be under way at once. */
+export class Faults {
+  #deck = [];
+  #struck = new Set();
+
+  constructor(chaos) {
+    this.chaos = chaos;
+  }
+
+  async work() {
+    const { chaos } = this;
+    while (!chaos.isCalm) {
+      if (this.#deck.length === 0) this.#deck = this.#newDeck();
+      await this.#deck.splice(chaos.random.below(this.#deck.length), 1)[0]();
+      await sleep(chaos.random.between(0, 9000));
+    }
+  }
+
+  /** Every process at the same moment. */
+  async killAll() {
+    const { hosts } = this.chaos.deployment;
+    await Promise.all(hosts.map((host) => host.down('SIGKILL', () => sleep(500))));
+  }
+
+  #newDeck() {
+    const { chaos } = this;
+    const { nodes, members, gateway } = chaos.deployment;
+    return [
+      ...Object.keys(OF_A_HOST).flatMap((kind) =>
+        [nodes, nodes, members, [gateway]].map((group) => () => this.#strike(kind, group)),
+      ),
+      () => chaos.fault('kill all', {}, () => this.killAll()),
+      () => chaos.fault('compact', {}, () => chaos.compact()),
+    ];
+  }
+
+  async #strike(kind, group) {
+    const { chaos } = this;
+    const host = chaos.random.pick(group.filter((host) => !this.#struck.has(host)));
+    if (!host) return;
+    const forMs = chaos.random.pick(DURATIONS_MS);
+    this.#struck.add(host);
+    await chaos.fault(kind, { host: host.name, forMs }, () => OF_A_HOST[kind](host, () => sleep(forMs), chaos));
+    this.#struck.delete(host);
+  }
+}

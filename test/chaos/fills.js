@@ -1,0 +1,105 @@
+import assert from 'node:assert/strict';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { ok } from '../support/nfs.js';
+import { eventually } from '../support/system.js';
+import { QUOTA_BYTES } from './deployment.js';
+
+/** A node that was frozen or cut off may take this long to learn that there is room again. */
+const GRACE_MS = 10_000;
+const LIMIT_MS = 300_000;
+const BALLAST = { key: btoa('ballast/'), range_end: btoa('ballast0') };
+const BALLAST_VALUE = btoa('x'.repeat(1 << 20));
+const CHUNK = Buffer.alloc(256 << 10, 'filler');
+
+/** Writes a new file until there is no room, and gives its size. */
+export async function fillDevice(client, directory) {
+  const handle = await client.make('create', directory, 'filler');
+  let size = 0;
+  for (const chunk of [CHUNK, CHUNK.subarray(0, 4096)]) {
+    while ((await client.write(handle, size, chunk, { stable: true })).status === 'OK') size += chunk.length;
+  }
+  assert.equal((await client.write(handle, size, CHUNK, { stable: true })).status, 'NOSPC');
+  return size;
+}
+
+/** Fills the device and etcd in turn. Only then may a client be told that there is no space. */
+export class Fills {
+  #roomSinceMs = -Infinity;
+  #serial = 0;
+
+  constructor(chaos, client, directory) {
+    Object.assign(this, { chaos, client, directory, deployment: chaos.deployment });
+  }
+
+  get mayBeFull() {
+    return performance.now() < this.#roomSinceMs + GRACE_MS;
+  }
+
+  async work() {
+    const { chaos } = this;
+    for (let round = 0; round === 0 || !chaos.isCalm; round++) {
+      await this.#filling('fill etcd', () => this.#fillEtcd());
+      await this.#filling('fill the device', () => this.#fillDevice());
+      for (let seconds = chaos.random.between(60, 150); seconds > 0 && !chaos.isCalm; seconds--) await sleep(1000);
+    }
+  }
+
+  async #filling(kind, fill) {
+    this.#roomSinceMs = Infinity;
+    await this.chaos.fault(kind, {}, fill);
+    this.#roomSinceMs = performance.now();
+  }
+
+  async #fillDevice() {
+    await fillDevice(this.client, this.directory);
+    await sleep(3000);
+    await ok(this.client.call('remove', [this.directory, 'filler']));
+  }
+
+  /** First to where nodes refuse new names and still remove old ones, then to etcd's own alarm. */
+  async #fillEtcd() {
+    const { client, directory } = this;
+    await client.make('create', directory, 'victim');
+    await this.#addBallastUntil(async () => (await this.#status()).dbSizeInUse > QUOTA_BYTES * 0.82);
+    await until('nodes to refuse a new name', async () => {
+      await sleep(100);
+      return (await client.call('create', [directory, 'victim2'])).status === 'NOSPC' || this.#removeProbe();
+    });
+    await ok(client.call('remove', [directory, 'victim']));
+    await this.#addBallastUntil(async () => (await this.#status()).errors?.some((text) => text.includes('NOSPACE')));
+    await sleep(3000);
+    await until('etcd to be repaired', () => this.#repairEtcd().catch(() => false));
+  }
+
+  async #removeProbe() {
+    await ok(this.client.call('remove', [this.directory, 'victim2']));
+  }
+
+  #status() {
+    return until('the status of etcd', () => this.deployment.etcd('maintenance/status', {}).catch(() => false));
+  }
+
+  #addBallastUntil(isEnough) {
+    return until('etcd to fill', async () => {
+      const put = { key: btoa(`ballast/${this.#serial++}`), value: BALLAST_VALUE };
+      await this.deployment.etcd('kv/put', put, this.chaos.random.pick(this.deployment.members)).catch(() => {});
+      return isEnough();
+    });
+  }
+
+  /** As the manual says. */
+  async #repairEtcd() {
+    const { deployment, chaos } = this;
+    await deployment.etcd('kv/deleterange', BALLAST);
+    await chaos.compact();
+    for (const member of deployment.members) {
+      await deployment.etcd('maintenance/defragment', {}, member);
+      if ((await deployment.etcd('maintenance/status', {}, member)).dbSize > QUOTA_BYTES / 2) return false;
+    }
+    const { alarms = [] } = await deployment.etcd('maintenance/alarm', { action: 'GET' });
+    for (const alarm of alarms) await deployment.etcd('maintenance/alarm', { ...alarm, action: 'DEACTIVATE' });
+    return alarms.length === 0;
+  }
+}
+
+const until = (what, probe) => eventually(what, probe, LIMIT_MS);

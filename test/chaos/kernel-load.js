@@ -1,0 +1,85 @@
+import { copyFileSync, statSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { bootGuest, FLOATING, shell } from '../kernel/guest.js';
+import { callMessage, NFS } from '../support/nfs.js';
+import { repository, scratch } from '../support/system.js';
+import { Tcp } from '../support/tcp.js';
+import { SILENCE_MS } from './libnfs-client.js';
+
+/** Linux on a hard mount of an address that moves away from a silent node, as keepalived would move it. */
+export class KernelLoad {
+  #holder;
+  #guest;
+  #refusals = 0;
+
+  constructor(t, chaos, limitSeconds) {
+    Object.assign(this, { t, chaos, limitSeconds, folder: scratch(t) });
+  }
+
+  async prepare() {
+    await this.#moveTo(this.chaos.deployment.nodes[0]);
+    copyFileSync(repository('test/chaos/kernel-load.pl'), join(this.folder, 'load.pl'));
+    this.#guest = bootGuest(
+      this.t,
+      this.folder,
+      `mount -t nfs -o vers=3,nolock,port=2049,mountport=2049,mountproto=tcp,timeo=30 ${FLOATING}:/ /mnt
+      mkdir /mnt/linux && cd /mnt/linux && perl /host/load.pl`,
+      1,
+      this.limitSeconds,
+    );
+    await this.#guest.await('replaced');
+  }
+
+  async work() {
+    let isIdle = false;
+    const idle = this.#guest.await('idle').finally(() => (isIdle = true));
+    await Promise.all([idle, this.#attend(() => isIdle)]);
+    this.chaos.history.count('files that Linux replaced', this.#tally('replaced'));
+  }
+
+  async verify() {
+    this.#guest.tell('verify');
+    await this.#guest.finished();
+  }
+
+  async #attend(isDone) {
+    const { chaos } = this;
+    for (let heardMs = performance.now(); !isDone(); await sleep(200)) {
+      if (chaos.isCalm) this.#guest.tell('calm');
+      for (; this.#refusals < this.#tally('refused'); this.#refusals++) chaos.sawNoSpace('Linux');
+      if (await answers(this.#holder)) heardMs = performance.now();
+      if (performance.now() - heardMs < SILENCE_MS + 500) continue;
+      await this.#moveTo(chaos.random.pick(chaos.deployment.nodes.filter((node) => node !== this.#holder)));
+      chaos.history.count('moves of the address');
+      heardMs = performance.now();
+    }
+  }
+
+  #tally(name) {
+    return statSync(join(this.folder, name), { throwIfNoEntry: false })?.size ?? 0;
+  }
+
+  async #moveTo(node) {
+    const address = `${FLOATING}/24 dev eth0`;
+    if (this.#holder) await shell(this.t, `ip -n ${this.#holder.name} addr del ${address}`);
+    this.#holder = node;
+    await shell(
+      this.t,
+      `ip -n ${node.name} addr add ${address}
+      ip netns exec ${node.name} busybox arping -qU -c 1 -I eth0 ${FLOATING} || true`,
+    );
+    this.chaos.history.record({ floatingAddressOn: node.name });
+  }
+}
+
+async function answers(node) {
+  const signal = AbortSignal.timeout(1000);
+  try {
+    const tcp = await Tcp.open(2049, { host: node.address, signal });
+    await tcp.call(callMessage({ xid: 1, program: NFS, procedure: 0 })).finally(() => tcp.close());
+    return true;
+  } catch {
+    return false;
+  }
+}

@@ -1,0 +1,141 @@
+// The chaos test. Start it with test/chaos/run, which makes its network.
+import assert from 'node:assert/strict';
+import { randomInt } from 'node:crypto';
+import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { parseArgs } from 'node:util';
+import { ctlFor } from '../support/etcfsctl.js';
+import { checkStore } from '../support/invariants.js';
+import { ok } from '../support/nfs.js';
+import { seeded } from '../support/seeded.js';
+import { eventually, withCleanup } from '../support/system.js';
+import { DataLoad } from './data-load.js';
+import { Deployment, DEVICE_BYTES } from './deployment.js';
+import { Faults } from './faults.js';
+import { fillDevice, Fills } from './fills.js';
+import { History } from './history.js';
+import { KernelLoad } from './kernel-load.js';
+import { buildRelay, LibnfsClient } from './libnfs-client.js';
+import { NameLoad } from './name-load.js';
+
+const LABEL_BYTES = 4096;
+/** For the start, and for all that follows the storm. Only a run that hangs meets it. */
+const SPARE_MINUTES = 8;
+
+/** What the parts of a run share. */
+class Chaos {
+  isCalm = false;
+
+  constructor(t, folder, seed, onFailure) {
+    this.random = seeded(seed);
+    this.history = new History(join(folder, 'history.jsonl'));
+    this.deployment = new Deployment(t, folder, onFailure);
+  }
+
+  get mayBeFull() {
+    return this.fills.mayBeFull;
+  }
+
+  count(what) {
+    this.history.count(what);
+  }
+
+  sawNoSpace(client) {
+    assert(this.mayBeFull, `promise 6: ${client} was told that there is no space, and there is`);
+    this.count('refusals for want of space');
+  }
+
+  async fault(kind, details, strike) {
+    this.history.record({ fault: kind, ...details });
+    await strike();
+    this.history.record({ mended: kind, ...details });
+    this.count('faults');
+    this.count(`faults: ${kind}`);
+  }
+
+  /** Drops all of etcd's history, if etcd answers. */
+  async compact() {
+    const { deployment } = this;
+    const compact = (revision) => deployment.etcd('kv/compaction', { revision, physical: true });
+    await deployment
+      .revision()
+      .then(compact)
+      .catch(() => {});
+  }
+}
+
+async function storm(t, chaos, minutes) {
+  const clients = (kind, count) =>
+    Array.from({ length: count }, (_, index) => new LibnfsClient(t, chaos, kind + index));
+  const [[keeper], namers, writers] = [clients('keeper', 1), clients('namer', 4), clients('writer', 3)];
+  const root = (await ok(keeper.call('mount', []))).handle;
+  const names = new NameLoad(chaos, await keeper.make('mkdir', root, 'names'));
+  const data = new DataLoad(chaos, await keeper.make('mkdir', root, 'data'), writers);
+  const linux = new KernelLoad(t, chaos, (minutes + SPARE_MINUTES) * 60);
+  const faults = new Faults(chaos);
+  chaos.fills = new Fills(chaos, keeper, root);
+  await Promise.all([data.prepare(), linux.prepare()]);
+
+  await Promise.all([
+    sleep(minutes * 60_000).then(() => (chaos.isCalm = true)),
+    ...[faults, faults, chaos.fills, linux].map((part) => part.work()),
+    ...namers.map((client) => names.work(client)),
+    ...writers.map((_, index) => data.work(index)),
+  ]);
+  await faults.killAll();
+  await Promise.all([names.verify(keeper), data.verify(writers[0]), linux.verify()]);
+  return { keeper, root };
+}
+
+async function removeAllIn(client, directory) {
+  for (let listing; !listing?.eof;) {
+    listing = await ok(client.call('readdir', [directory]));
+    for (const name of listing.names.filter((name) => name !== '.' && name !== '..')) {
+      if ((await client.call('remove', [directory, name])).status === 'OK') continue;
+      await removeAllIn(client, (await ok(client.call('lookup', [directory, name]))).handle);
+      await ok(client.call('rmdir', [directory, name]));
+    }
+  }
+}
+
+async function checkAftermath(t, chaos, { keeper, root }) {
+  const { deployment } = chaos;
+  const fsck = async () => {
+    checkStore(await deployment.keys());
+    assert.deepEqual((await ctlFor(t, deployment).json('fsck')).findings, []);
+  };
+  await fsck();
+  await removeAllIn(keeper, root);
+  const isOfAFile = (key) => /^(inode|dirent|extent|orphan|parent|lock):/.test(key) && !/:1$/.test(key);
+  await eventually('every key of a file to go', async () => ![...(await deployment.keys()).keys()].some(isOfAFile));
+  chaos.fills = { mayBeFull: true };
+  assert.equal(await fillDevice(keeper, root), DEVICE_BYTES - LABEL_BYTES, 'one file can have the whole device');
+  await fsck();
+  for (const { name, log } of [deployment.gateway, ...deployment.nodes])
+    assert.equal(/^.*\n\s+at .*/m.exec(readFileSync(log, 'utf8'))?.[0], undefined, `${name} crashed`);
+}
+
+const { values } = parseArgs({ options: { minutes: { type: 'string', default: '1' }, seed: { type: 'string' } } });
+const [minutes, seed] = [Number(values.minutes), Number(values.seed ?? randomInt(1e6))];
+assert(minutes > 0 && Number.isInteger(seed), '--minutes takes a positive number, and --seed a whole one');
+const folder = mkdtempSync(join(process.env.TMPDIR ?? '/var/tmp', 'etcfs-chaos-'));
+console.log(`Seed ${seed}. The history and the logs are in ${folder}, and stay there if the run fails.`);
+
+const failure = await withCleanup(
+  (t) =>
+    new Promise((resolve) => {
+      setTimeout(() => resolve(new Error('promise 6: the run hangs')), (minutes + SPARE_MINUTES) * 60_000);
+      const chaos = new Chaos(t, folder, seed, resolve);
+      const run = async () => {
+        chaos.relay = await buildRelay(t);
+        await chaos.deployment.start();
+        await checkAftermath(t, chaos, await storm(t, chaos, minutes));
+        for (const [what, times] of [...chaos.history.counts].sort()) console.log(`${times}\t${what}`);
+      };
+      run().then(resolve, resolve);
+    }),
+);
+if (failure) console.error(new Date(), failure);
+else rmSync(folder, { recursive: true });
+process.exit(failure ? 1 : 0);
