@@ -86,7 +86,7 @@ export class Attributes {
     const isFirstCopy = file.isAsCreated;
     file.isAsCreated = false;
     if (this.files.timeQueueMs === 0 || !file.mayQueue(caller.id)) return undefined;
-    if (!isFirstCopy && (await this.store.resultOf(caller.id))) return undefined;
+    if (!isFirstCopy && (await this.store.answerTo(caller.id))) return undefined;
     const change = this.store.cache.read((view) => {
       const before = this.files.stat(view, request.ino);
       const update = this.updateFor(caller, before, request);
@@ -111,7 +111,7 @@ export class Attributes {
   ): Promise<boolean> {
     const { store } = this;
     const isLong = (view: View): boolean => truncate(view.extents(view.inode(request.ino).value), size).reached > size;
-    if (!(await store.cache.read(isLong)) || (await store.resultOf(caller.id))) return false;
+    if (!(await store.cache.read(isLong)) || (await store.answerTo(caller.id))) return false;
     const { mode } = await store.cache.read((view) => this.updateFor(caller, view.stat(request.ino), request));
     const planStep = (view: View): Plan => {
       const inode = view.inode(request.ino);

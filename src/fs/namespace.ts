@@ -62,7 +62,7 @@ export class Namespace {
     const commit = (lock: Plan): Promise<Changed<Answerable>> =>
       commitChange(this.store, caller, [place.directory], (view, retrying) => {
         const existing = this.existing(view, caller, creation);
-        if (existing) return withResult(NO_CHANGE, existing);
+        if (existing) return { ...NO_CHANGE, result: existing, isContinued: attributes.size !== undefined };
         if (retrying && view.record(ino)) throw counterTooLow(ino);
         return withResult(combine(this.planNew(view, caller, creation, ino), lock), ino);
       });

@@ -3,10 +3,11 @@ import { patiently } from '../etcd/patience.js';
 import { absent, put } from '../etcd/requests.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import type { View } from './cache/view.js';
+import { errnoNamed, FsError } from './fs-error.js';
 import * as keys from './keys.js';
 import type { Ino } from './keys.js';
 import type { Plan } from './plan.js';
-import { encodeUint64 } from './records.js';
+import { decodeIno, encodeUint64 } from './records.js';
 
 /** Linux resends after 60 s, then after 120 s more. */
 const KEPT_SECONDS = 300;
@@ -15,6 +16,24 @@ const RECORDS_PER_LEASE = 1024;
 const LEASE_OPEN_MS = 30_000;
 /** Past this the oldest records go early. */
 const MOST_LEASES = 256;
+const INO_BYTES = 8;
+
+/** The inode that a request acted on, or why it was refused. */
+export type Answer = Ino | FsError;
+
+/** A refusal is longer than an inode number, so that no release can take it for a success. */
+function encodeAnswer(answer: Answer): Buffer {
+  return answer instanceof FsError ? Buffer.concat([encodeUint64(0), Buffer.from(answer.errno)]) : encodeUint64(answer);
+}
+
+function decodeAnswer(value: Buffer): Answer {
+  const errno = errnoNamed(value.toString('latin1', INO_BYTES));
+  try {
+    return errno ? new FsError(errno) : decodeIno(value);
+  } catch {
+    return new FsError('EIO', 'damaged record of a finished request');
+  }
+}
 
 interface Group {
   readonly lease: Promise<LeaseId>;
@@ -22,7 +41,7 @@ interface Group {
   records: number;
 }
 
-/** Remembers which requests have been carried out, so that a retransmission to any node gets its first answer. */
+/** Remembers which requests have been answered, so that a retransmission to any node gets its first answer. */
 export class DoneRecords {
   /** Oldest first. The last is the one being filled. */
   private readonly groups: Group[] = [];
@@ -32,14 +51,14 @@ export class DoneRecords {
     private readonly etcd: Etcd,
   ) {}
 
-  /** The inode that the request acted on, if it has been carried out. */
-  static find(view: View, request: string): Ino | undefined {
-    return (view.counter(keys.done(request)).value as Ino) || undefined;
+  static find(view: View, request: string): Answer | undefined {
+    const value = view.bytes(keys.done(request))?.value;
+    return value && decodeAnswer(value);
   }
 
   /** What a request adds to its own transaction. */
-  static plan(request: string, result: Ino, lease: LeaseId): Plan {
-    return { checks: [absent(keys.done(request))], writes: [put(keys.done(request), encodeUint64(result), lease)] };
+  static plan(request: string, answer: Answer, lease: LeaseId): Plan {
+    return { checks: [absent(keys.done(request))], writes: [put(keys.done(request), encodeAnswer(answer), lease)] };
   }
 
   /** What a transaction adds for requests that were answered ahead of it. */

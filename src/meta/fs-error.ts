@@ -1,24 +1,32 @@
-export type Errno =
-  | 'EPERM'
-  | 'ENOENT'
-  | 'EIO'
-  | 'EACCES'
-  | 'EEXIST'
-  | 'EXDEV'
-  | 'ENOTDIR'
-  | 'EISDIR'
-  | 'EINVAL'
-  | 'EFBIG'
-  | 'ENOSPC'
-  | 'EROFS'
-  | 'EMLINK'
-  | 'ENAMETOOLONG'
-  | 'ENOTEMPTY'
-  | 'ESTALE'
-  | 'E2BIG'
-  | 'ENODATA'
-  /** The file has changed since the caller saw it. */
-  | 'ECHANGED';
+const ERRNOS = [
+  'EPERM',
+  'ENOENT',
+  'EIO',
+  'EACCES',
+  'EEXIST',
+  'EXDEV',
+  'ENOTDIR',
+  'EISDIR',
+  'EINVAL',
+  'EFBIG',
+  'ENOSPC',
+  'EROFS',
+  'EMLINK',
+  'ENAMETOOLONG',
+  'ENOTEMPTY',
+  'ESTALE',
+  'E2BIG',
+  'ENODATA',
+  // Of file locks.
+  'EAGAIN',
+  'EDEADLK',
+  // The file has changed since the caller saw it.
+  'ECHANGED',
+] as const;
+
+export type Errno = (typeof ERRNOS)[number];
+
+export const errnoNamed = (name: string): Errno | undefined => ERRNOS.find((errno) => errno === name);
 
 /** An operation's answer, as opposed to a fault of the node. */
 export class FsError extends Error {

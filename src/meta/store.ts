@@ -7,11 +7,11 @@ import type { Writer } from '../storage/extent-map.js';
 import { Cache, type CacheLimits } from './cache/cache.js';
 import type { View } from './cache/view.js';
 import { Committer, type Outcome } from './committer.js';
-import { DoneRecords } from './done-records.js';
+import { DoneRecords, type Answer } from './done-records.js';
 import type { Format } from './format.js';
 import { FsError } from './fs-error.js';
 import type { Ino, Name } from './keys.js';
-import { combine, type Plan } from './plan.js';
+import { combine, NO_CHANGE, type Plan } from './plan.js';
 import type { Timestamps } from './timestamp.js';
 
 const LIST_PAGE_NAMES = 1000;
@@ -28,6 +28,8 @@ export interface Committed<P extends Plan> {
 export interface Answerable extends Plan {
   /** The inode acted on: all that a retransmission needs for its answer. */
   readonly result: Ino;
+  /** The request has a further step, which records its answer. */
+  readonly isContinued?: boolean;
 }
 
 /** Without a plan, this is the answer to an earlier copy of the request. */
@@ -92,23 +94,26 @@ export class Store {
     }
   }
 
-  /** Like `commit`, but carries out at most one of all the copies of `request`, on whatever nodes they arrive. */
+  /**
+   * Like `commit`, but gives all the copies of `request` one answer, on whatever nodes they arrive. A refusal is
+   * recorded too, or a copy that is still on its way to etcd could be carried out after the client was told no.
+   */
   async commitOnce<P extends Answerable>(request: string | undefined, planner: Planner<P>): Promise<Answered<P>> {
     for (let attempt = 0; ; attempt++) {
       const lease = request === undefined ? undefined : await this.done.lease();
-      const plan = await this.cache.read((view) => planner(view, attempt > 0)).catch(refusalOf);
-      const writes = !(plan instanceof FsError) && plan.writes.length > 0;
-      if (writes) {
-        const outcome = await this.attempt(
-          lease ? combine(plan, DoneRecords.plan(request!, plan.result, lease)) : plan,
-        );
-        if (outcome.applied) return { result: plan.result, plan, outcome };
+      const planned = await this.cache.read((view) => planner(view, attempt > 0)).catch(refusalOf);
+      const [plan, answer] = planned instanceof FsError ? [NO_CHANGE, planned] : [planned, planned.result];
+      const isRecorded = lease && (planned instanceof FsError || !planned.isContinued);
+      const whole = isRecorded ? combine(plan, DoneRecords.plan(request!, answer, lease)) : plan;
+      const outcome = whole.writes.length > 0 ? await this.attempt(whole) : undefined;
+      // Whatever stood in the way may be the work of another copy.
+      const earlier = outcome?.applied ? undefined : await this.answerTo(request);
+      if (earlier instanceof FsError) throw earlier;
+      if (earlier) return { result: earlier };
+      if (outcome?.applied !== false) {
+        if (planned instanceof FsError) throw planned;
+        return { result: planned.result, plan: planned, outcome };
       }
-      // Whatever stood in the way may be the work of the first copy.
-      const result = await this.resultOf(request);
-      if (result) return { result };
-      if (plan instanceof FsError) throw plan;
-      if (!writes) return { result: plan.result, plan, outcome: undefined };
       this.run.meter.count('changeRetried');
       await backOff(this.run, attempt);
     }
@@ -124,8 +129,8 @@ export class Store {
     }
   }
 
-  /** The inode that `request` acted on, if it has been carried out. */
-  async resultOf(request: string | undefined): Promise<Ino | undefined> {
+  /** What some copy of `request` has been told, if any has. */
+  async answerTo(request: string | undefined): Promise<Answer | undefined> {
     return request === undefined ? undefined : this.cache.read((view) => DoneRecords.find(view, request));
   }
 }

@@ -30,6 +30,8 @@ const STATUS_OF: Record<Errno, number> = {
   ENAMETOOLONG: 63,
   ENOTEMPTY: 66,
   ESTALE: 70,
+  EAGAIN: Status.io,
+  EDEADLK: Status.io,
   ECHANGED: 10_002,
 };
 

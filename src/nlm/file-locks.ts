@@ -1,7 +1,7 @@
 import type { Write } from '../etcd/etcd.js';
 import { put, remove, removeUnder, unchanged } from '../etcd/requests.js';
 import type { Caller } from '../fs/caller.js';
-import { FsError } from '../meta/fs-error.js';
+import { FsError, isErrno } from '../meta/fs-error.js';
 import { FILE_LOCKS, type Ino } from '../meta/keys.js';
 import { NO_CHANGE, type Plan } from '../meta/plan.js';
 import { EMPTY } from '../meta/records.js';
@@ -20,6 +20,9 @@ const MOST_HOLDINGS_AT_ONCE = 256;
 const FILES_AT_ONCE = 64;
 
 export type Verdict = 'granted' | 'denied' | 'blocked' | 'deadlock';
+
+/** How the record of a request keeps a refusal. */
+const ERRNO_OF = { denied: 'EAGAIN', deadlock: 'EDEADLK' } as const;
 
 /** Who asks, and about which file. */
 export interface Asker {
@@ -144,7 +147,7 @@ export class FileLocks {
     return (await this.decide(asker, decide)) ?? 'granted';
   }
 
-  /** Undefined if an earlier copy of the request made its change, through whatever node. */
+  /** Undefined if an earlier copy of the request was granted or queued, through whatever node. */
   private async decide(
     { caller, ino, owner }: Asker,
     decide: (own: Holding) => Decision,
@@ -157,9 +160,16 @@ export class FileLocks {
       this.requireRoom(file, owner, sizeOf(next) - sizeOf(own));
       const plan = planChange(ino, file, [[ownerId, next]]);
       if (plan.writes.length > 0) caller.assertCurrent();
+      else if (verdict === 'denied' || verdict === 'deadlock') throw new FsError(ERRNO_OF[verdict]);
       return { ...plan, result: ino, verdict };
     };
-    return (await this.turns.run(ino, () => this.store.commitOnce(caller.id, planner))).plan?.verdict;
+    try {
+      return (await this.turns.run(ino, () => this.store.commitOnce(caller.id, planner))).plan?.verdict;
+    } catch (error) {
+      if (isErrno(error, ERRNO_OF.denied)) return 'denied';
+      if (isErrno(error, ERRNO_OF.deadlock)) return 'deadlock';
+      throw error;
+    }
   }
 
   private requireRoom(file: LockedFile, { client }: Owner, growth: number): void {
