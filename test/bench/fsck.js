@@ -1,12 +1,12 @@
 // Checks a sound filesystem of 1,000,000 files, each with a name and an extent, and measures the time and memory of
 // `etcfsctl fsck`: node test/bench/fsck.js [FILES [FILES_PER_DIRECTORY]]
 import assert from 'node:assert/strict';
-import { readFileSync } from 'node:fs';
 import { loadavg } from 'node:os';
 import { put, txn } from '#etcfs/etcd/requests.js';
 import { encodeInode, FileType } from '#etcfs/meta/inode.js';
 import { newInode } from '#etcfs/meta/plans/create.js';
 import { encodeExtent, encodeUint64 } from '#etcfs/meta/records.js';
+import { BLOCK_BYTES, cpuUsOf } from '../support/bench.js';
 import { startCluster } from '../support/cluster.js';
 import { startEtcd } from '../support/etcd.js';
 import { ETCFSCTL } from '../support/etcfsctl.js';
@@ -16,7 +16,6 @@ import { inParallel, requireTool, run, withCleanup } from '../support/system.js'
 const [FILES = 1_000_000, PER_DIRECTORY = 1000] = process.argv.slice(2).map(Number);
 const MOST_SECONDS = 120;
 const MOST_MIB = 1024;
-const BLOCK = 4096;
 const ARENA_BYTES = 1 << 30;
 const FILES_PER_TXN = 500;
 const DIRECTORIES = Math.ceil(FILES / PER_DIRECTORY);
@@ -35,9 +34,16 @@ const directoryKeys = (index) => [
 
 function fileKeys(index) {
   const ino = FIRST_FILE + index;
-  const extent = { offset: 0, diskOffset: (1 + index) * BLOCK, length: BLOCK, generation: 1, sequence: 1, node: 'a' };
+  const extent = {
+    offset: 0,
+    diskOffset: (1 + index) * BLOCK_BYTES,
+    length: BLOCK_BYTES,
+    generation: 1,
+    sequence: 1,
+    node: 'a',
+  };
   return [
-    record(ino, FileType.regular | 0o644, { size: BLOCK, blocks: 8 }),
+    record(ino, FileType.regular | 0o644, { size: BLOCK_BYTES, blocks: 8 }),
     put(`dirent:${2 + Math.floor(index / PER_DIRECTORY)}/file-${index}.txt`, encodeUint64(ino)),
     put(`extent:${ino}/0`, encodeExtent(extent)),
   ];
@@ -58,16 +64,10 @@ async function plant(etcd, count, keysOf) {
   });
 }
 
-/** From /proc, which counts in hundredths. */
-function cpuSeconds({ pid }) {
-  const [user, system] = readFileSync(`/proc/${pid}/stat`, 'utf8').split(' ').slice(13, 15).map(Number);
-  return (user + system) / 100;
-}
-
 await withCleanup(async (t) => {
   requireTool('/usr/bin/time', "Debian's time");
   const server = await startEtcd(t, { args: [`--quota-backend-bytes=${2 ** 33}`] });
-  const arenas = Math.ceil(((1 + FILES) * BLOCK) / ARENA_BYTES);
+  const arenas = Math.ceil(((1 + FILES) * BLOCK_BYTES) / ARENA_BYTES);
   await startCluster(t, { nodes: 0, etcd: server, size: `${arenas}G`, arena: '1G' });
   const etcd = etcdClient(t, server);
   await plant(etcd, DIRECTORIES, directoryKeys);
@@ -84,9 +84,9 @@ await withCleanup(async (t) => {
   console.log('|---|---|---|---|---|---|');
   for (const command of ['fsck', 'du', 'status']) {
     const args = ['-f', '%e %U %S %M', ETCFSCTL, '--etcd-endpoints', server.endpoints[0], '--json', command];
-    const etcdBefore = cpuSeconds(server.members[0].process);
+    const etcdBeforeUs = cpuUsOf(server.members[0].process);
     const { stdout, stderr } = await run(t, '/usr/bin/time', args);
-    const etcdSeconds = cpuSeconds(server.members[0].process) - etcdBefore;
+    const etcdSeconds = (cpuUsOf(server.members[0].process) - etcdBeforeUs) / 1e6;
     const [seconds, user, system, kib] = stderr.trim().split('\n').at(-1).split(' ').map(Number);
     const figures = [seconds, user + system, etcdSeconds, kib / 1024, loadavg()[0]].map(Math.round);
     console.log(`| ${command} | ${figures.join(' | ')} |`);

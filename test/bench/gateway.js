@@ -1,6 +1,7 @@
 // Runs fio against the gateway and against nbdkit's file plugin in turn, and prints the median rates and the median ratio.
 //   node test/bench/gateway.js
 import assert from 'node:assert/strict';
+import { median } from '../support/bench.js';
 import { startEtcd } from '../support/etcd.js';
 import { sparseFile, startGateway, startNbdkit, toolOk } from '../support/nbd.js';
 import { withCleanup } from '../support/system.js';
@@ -15,8 +16,6 @@ const JOBS = {
   '4 KiB random write': ['--rw=randwrite', '--bs=4k', '--iodepth=32', '--end_fsync=1'],
   '4 KiB random read': ['--rw=randread', '--bs=4k', '--iodepth=32'],
 };
-
-const median = (rates) => rates.toSorted((a, b) => a - b)[ROUNDS >> 1];
 
 await withCleanup(async (t) => {
   const path = await sparseFile(t, SIZE_BYTES);

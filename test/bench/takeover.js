@@ -2,6 +2,7 @@
 // slowest of its other requests meanwhile: node test/bench/takeover.js
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { timed, worst } from '../support/bench.js';
 import { startCluster } from '../support/cluster.js';
 import { handleOf, ok } from '../support/nfs.js';
 import { eventually, withCleanup } from '../support/system.js';
@@ -9,12 +10,6 @@ import { eventually, withCleanup } from '../support/system.js';
 const ROUNDS = 3;
 const MOST_TAKEOVER_MS = 1000;
 const MOST_STALL_MS = 250;
-
-async function timed(work) {
-  const startMs = performance.now();
-  await work;
-  return performance.now() - startMs;
-}
 
 async function round(t, signal) {
   const { nodes, root, raw } = await startCluster(t, { nodes: 3 });
@@ -30,13 +25,13 @@ async function round(t, signal) {
   let [slowestMs, stopping] = [0, false];
   const others = (async () => {
     for (let index = 0; !stopping; index++)
-      for (const request of requests) slowestMs = Math.max(await timed(ok(request(index))), slowestMs);
+      for (const request of requests) slowestMs = Math.max(await timed(() => ok(request(index))), slowestMs);
   })();
   await sleep(1000);
   await ok(holder.write(file, 0, Buffer.from('old'), { stable: false }));
   nodes[0].process.signal(signal);
   slowestMs = 0;
-  const takeoverMs = await timed(ok(peer.write(file, 0, Buffer.from('new'))));
+  const takeoverMs = await timed(() => ok(peer.write(file, 0, Buffer.from('new'))));
   await eventually('the fence', () => raw.get('fence_done:a'));
   stopping = true;
   await others;
@@ -50,7 +45,7 @@ for (const signal of ['SIGKILL', 'SIGSTOP']) {
   const results = [];
   while (results.length < ROUNDS) results.push(await withCleanup((t) => round(t, signal)));
   const [takeoverMs, slowestMs] = ['takeoverMs', 'slowestMs'].map((name) =>
-    Math.round(Math.max(...results.map((result) => result[name]))),
+    Math.round(worst(results.map((result) => result[name]))),
   );
   console.log(`| ${signal} | ${takeoverMs} | ${slowestMs} |`);
   if (takeoverMs > MOST_TAKEOVER_MS || slowestMs > MOST_STALL_MS) process.exitCode = 1;
