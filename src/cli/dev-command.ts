@@ -1,7 +1,8 @@
 import { resolve } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import type { Command } from 'commander';
-import { dev, type DevNode } from '../daemon/dev.js';
+import type { DevNode } from '../daemon/dev-node.js';
+import { dev } from '../daemon/dev.js';
 import { parseExports } from '../nfs/export-syntax.js';
 import { pathText } from '../nfs/exports.js';
 import { localAddress, mountSource } from '../nfs/mount-options.js';
@@ -12,8 +13,9 @@ import { runtimeFor, stopSignal } from './process.js';
 import { option } from './program.js';
 import * as values from './values.js';
 
-const DEFAULT_DEV_EXPORT = '/ 127.0.0.1(rw,no_root_squash,insecure)';
 const MOST_DEV_NODES = 16;
+
+const defaultExport = (host?: string): string => `/ ${host === '::1' ? host : '127.0.0.1'}(rw,no_root_squash,insecure)`;
 
 interface DevFlags {
   readonly dir: string;
@@ -32,31 +34,25 @@ export function defineDev(command: Command): void {
       option('--nodes <count>', 'how many nodes to run, on consecutive ports', values.countUpTo(MOST_DEV_NODES), '1'),
     )
     .addOption(option('--listen <host:port>', 'where the first node serves', values.address, '127.0.0.1:12049'))
-    .addOption(exportOption(DEFAULT_DEV_EXPORT))
+    .addOption(exportOption(defaultExport()))
     .addOption(option('--size <size>', 'the size of the sparse file, when it is first made', values.size, '16G'))
     .addOption(arenaOption())
-    .action(async (flags: DevFlags) => {
-      const { nodes, listen, size: sizeBytes, arenaSize: arenaBytes } = flags;
-      const exports = flags.export ?? [DEFAULT_DEV_EXPORT.replace('127.0.0.1', listen.host === '::1' ? '::1' : '$&')];
-      const directory = resolve(flags.dir);
-      const path = Buffer.from(pathText(parseExports(exports)[0]!.path), 'latin1').toString();
-      const program = fileURLToPath(new URL('../../bin/etcfs', import.meta.url));
-      await dev(
-        runtimeFor(),
-        { directory, nodes, listen, exports, sizeBytes, arenaBytes, program },
-        stopSignal(),
-        (etcdUrl, started) => {
-          const mounts = started.map((node) => mountAdvice(node, listen.host, path));
-          console.log(
-            [
-              `EtcFS is serving. Its data is in ${directory}, and its etcd at ${etcdUrl}.`,
-              ...mounts,
-              'Ctrl-C stops it.',
-            ].join('\n\n'),
-          );
-        },
-      );
-    });
+    .action(runDev);
+}
+
+async function runDev(flags: DevFlags): Promise<void> {
+  const { nodes, listen, size: sizeBytes, arenaSize: arenaBytes } = flags;
+  const exports = flags.export ?? [defaultExport(listen.host)];
+  const directory = resolve(flags.dir);
+  const path = Buffer.from(pathText(parseExports(exports)[0]!.path), 'latin1').toString();
+  const etcfsPath = fileURLToPath(new URL('../../bin/etcfs', import.meta.url));
+  const advise = (etcdUrl: string, started: readonly DevNode[]): void => {
+    const greeting = `EtcFS is serving. Its data is in ${directory}, and its etcd at ${etcdUrl}.`;
+    const mounts = started.map((node) => mountAdvice(node, listen.host, path));
+    console.log([greeting, ...mounts, 'Ctrl-C stops it.'].join('\n\n'));
+  };
+  const options = { directory, nodes, listen, exports, sizeBytes, arenaBytes, etcfsPath };
+  await dev(runtimeFor(), options, stopSignal(), advise);
 }
 
 function mountAdvice({ id, child, port, mountOptions }: DevNode, host: string, path: string): string {

@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import { BARE_MONITOR, type Monitor } from '../daemon/monitoring.js';
+import { BARE_MONITOR, type Monitor } from '../daemon/monitor.js';
 import { EtcdClient } from '../etcd/client.js';
 import type { Address } from '../runtime/network.js';
 import { etcdAccess, type EtcdOptions } from './etcd-options.js';

@@ -1,4 +1,4 @@
-import { readFileSync } from 'node:fs';
+import { createRequire } from 'node:module';
 import { Command, type Option } from 'commander';
 import { Refusal } from '../runtime/refusal.js';
 import { addConfig, Setting } from './config.js';
@@ -18,16 +18,10 @@ export function option<T>(
 
 /** Runs a command line. Whatever the operator must put right is one line on standard error, and status 1. */
 export async function runProgram(name: string, description: string, define: (program: Command) => void): Promise<void> {
-  const { version } = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8')) as {
-    version: string;
-  };
+  const { version } = createRequire(import.meta.url)('../../package.json') as { version: string };
   const complain = (message: string): void => {
-    process.stderr.write(
-      `${name}: ${message
-        .replace(/^error: /, '')
-        .replace(/\p{Cc}+/gu, ' ')
-        .trim()}\n`,
-    );
+    const line = message.replace(/^error: /, '').replace(/\p{Cc}+/gu, ' ');
+    process.stderr.write(`${name}: ${line.trim()}\n`);
   };
   const program = new Command(name)
     .description(description)

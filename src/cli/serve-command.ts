@@ -5,8 +5,8 @@ import { serve } from '../daemon/serve.js';
 import { Refusal } from '../runtime/refusal.js';
 import { addDeviceOptions, deviceAccess, isUri, type DeviceFlags } from './device-options.js';
 import { addEtcdOptions, etcdAccess, type EtcdOptions } from './etcd-options.js';
+import { addFileExportOptions, fileExportOptions, type FileExportFlags } from './file-export-options.js';
 import { addMonitoringOptions, monitorFor, type MonitoringFlags } from './monitoring-options.js';
-import { addFileExportOptions, fileExportOptions, type FileExportFlags } from './nbd-options.js';
 import { addNfsOptions, nfsOptions, type NfsFlags } from './nfs-options.js';
 import { keepHeapTight, runtimeFor, stopSignal } from './process.js';
 import { option } from './program.js';
@@ -67,25 +67,27 @@ export function defineServe(command: Command): void {
     )
     .addOption(option('--fence-agent <program>', 'the ClusterLabs fence agent for --fence agent'))
     .addOption(option('--fence-option <[node:]name=value>', 'an argument for that agent; repeatable', values.repeated))
-    .action(async (flags: ServeFlags) => {
-      const stop = stopSignal();
-      keepHeapTight();
-      const options = {
-        access: etcdAccess(flags),
-        device: deviceAccess(flags),
-        node: flags.nodeId,
-        nfs: await nfsOptions(flags),
-        nbd: fileExportOptions(flags),
-        monitor: await monitorFor(flags),
-        fencer: await fencerOf(flags),
-        leaseTtlMs: flags.leaseTtl,
-        readLeaseMs: flags.readLease,
-        timeQueueMs: flags.metadataFlushInterval,
-        etcdQuotaBytes: flags.etcdQuota,
-        scrubKeysPerSecond: flags.scrubRate,
-      };
-      await serve({ ...runtimeFor(flags.nodeId), meter: options.monitor.meter }, options, stop);
-    });
+    .action(runServe);
+}
+
+async function runServe(flags: ServeFlags): Promise<void> {
+  const stop = stopSignal();
+  keepHeapTight();
+  const options = {
+    access: etcdAccess(flags),
+    device: deviceAccess(flags),
+    node: flags.nodeId,
+    nfs: await nfsOptions(flags),
+    nbd: fileExportOptions(flags),
+    monitor: await monitorFor(flags),
+    fencer: await fencerOf(flags),
+    leaseTtlMs: flags.leaseTtl,
+    readLeaseMs: flags.readLease,
+    timeQueueMs: flags.metadataFlushInterval,
+    etcdQuotaBytes: flags.etcdQuota,
+    scrubKeysPerSecond: flags.scrubRate,
+  };
+  await serve({ ...runtimeFor(flags.nodeId), meter: options.monitor.meter }, options, stop);
 }
 
 async function fencerOf({ fence, fenceAgent, fenceOption, blockDevice }: ServeFlags): Promise<Fencer | 'gateway'> {

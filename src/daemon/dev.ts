@@ -3,16 +3,14 @@ import { existsSync } from 'node:fs';
 import { mkdir, stat } from 'node:fs/promises';
 import { createServer, type Server } from 'node:net';
 import { join } from 'node:path';
-import { formatAddress, type Address } from '../runtime/network.js';
+import type { Address } from '../runtime/network.js';
 import { messageOf, Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
-import { deferred, ending } from '../runtime/waiting.js';
-import { HOW_TO_MOUNT } from './announcement.js';
-import { Child } from './child.js';
+import { ending } from '../runtime/waiting.js';
 import { withEtcd } from './connect.js';
 import { startDevEtcd } from './dev-etcd.js';
+import { startDevNode, type DevNode } from './dev-node.js';
 import { init } from './init.js';
-import { SERVING } from './node.js';
 
 export interface DevOptions {
   readonly directory: string;
@@ -22,15 +20,7 @@ export interface DevOptions {
   readonly exports: readonly string[];
   readonly sizeBytes: number;
   readonly arenaBytes: number;
-  /** The script that is `etcfs`. */
-  readonly program: string;
-}
-
-export interface DevNode {
-  readonly id: string;
-  readonly child: Child;
-  readonly port: number;
-  readonly mountOptions: string;
+  readonly etcfsPath: string;
 }
 
 /** Runs etcd and some nodes on a sparse file, all kept under one directory, until `stop` aborts. */
@@ -40,7 +30,7 @@ export async function dev(
   stop: AbortSignal,
   onReady: (etcdUrl: string, nodes: readonly DevNode[]) => void,
 ): Promise<void> {
-  const { directory, sizeBytes, arenaBytes } = options;
+  const { directory, sizeBytes, arenaBytes, exports, etcfsPath } = options;
   const claim = await claimDirectory(directory);
   const nodes: DevNode[] = [];
   const etcd = await startDevEtcd(runtime, directory);
@@ -52,7 +42,13 @@ export async function dev(
         throw new Refusal(`etcd holds no filesystem for ${devicePath}; delete that file to start afresh`);
       await init(runtime, { access, devicePath, sizeBytes, arenaBytes, force: false });
     }
-    while (nodes.length < options.nodes) nodes.push(await startNode(options, nodes.length, etcd.url, devicePath));
+    for (let index = 0; index < options.nodes; index++) {
+      const { host, port } = options.listen;
+      const listen = { host, port: port && port + index };
+      nodes.push(
+        await startDevNode({ id: `dev${index + 1}`, listen, exports, etcdUrl: etcd.url, devicePath, etcfsPath }),
+      );
+    }
     onReady(etcd.url, nodes);
     const cause = await Promise.race([
       ending(stop),
@@ -82,42 +78,4 @@ async function claimDirectory(directory: string): Promise<Server> {
     const inUse = (error as NodeJS.ErrnoException).code === 'EADDRINUSE';
     throw new Refusal(`cannot use ${directory}: ${inUse ? 'another "etcfs dev" is running there' : messageOf(error)}`);
   }
-}
-
-async function startNode(
-  { listen, exports, program }: DevOptions,
-  index: number,
-  etcdUrl: string,
-  devicePath: string,
-): Promise<DevNode> {
-  const id = `dev${index + 1}`;
-  const address = formatAddress({ host: listen.host, port: listen.port && listen.port + index });
-  const args = [
-    program,
-    'serve',
-    '--etcd-endpoints',
-    etcdUrl,
-    '--block-device',
-    devicePath,
-    '--node-id',
-    id,
-    '--listen',
-    address,
-  ];
-  const ready = deferred<number>();
-  let serving = false;
-  let mountOptions = '';
-  const child = new Child(process.execPath, [...args, ...exports.flatMap((line) => ['--export', line])], (line) => {
-    const entry = line.startsWith('{')
-      ? (JSON.parse(line) as { msg: string; address: string; options: string })
-      : undefined;
-    // A refusal to start is not passed on, since it becomes our own.
-    if (entry || serving) process.stderr.write(`${line}\n`);
-    if (entry?.msg === HOW_TO_MOUNT) mountOptions = entry.options;
-    if (entry?.msg !== SERVING) return;
-    serving = true;
-    ready.resolve(Number(entry.address.split(':').at(-1)));
-  });
-  void child.exited.then(() => ready.reject(new Refusal(child.lastWords.replace(/^etcfs: /, ''))));
-  return { id, child, port: await ready.promise, mountOptions };
 }

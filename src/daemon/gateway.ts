@@ -10,8 +10,7 @@ import { ending } from '../runtime/waiting.js';
 import type { Device } from '../storage/device.js';
 import { withDevice } from '../storage/file-device.js';
 import { withEtcd } from './connect.js';
-import { SERVING } from './node.js';
-import { announceReady } from './readiness.js';
+import { announceReady, SERVING } from './readiness.js';
 
 export interface GatewayOptions extends NbdServerOptions {
   readonly access: EtcdAccess;
@@ -35,7 +34,7 @@ export function runGateway(runtime: Runtime, options: GatewayOptions, stop: Abor
       await server.drain();
       server.close();
     };
-    return withDevice(options.devicePath, serve, true);
+    return withDevice(options.devicePath, serve, { exclusive: true });
   });
 }
 

@@ -1,11 +1,7 @@
 import { randomUUID } from 'node:crypto';
-import type { Stats } from 'node:fs';
-import { stat } from 'node:fs/promises';
-import { dirname, resolve } from 'node:path';
 import type { EtcdAccess } from '../etcd/member.js';
 import type { Etcd, Write } from '../etcd/etcd.js';
 import { absent, nothingUnder, put, remove, txn, unchanged } from '../etcd/requests.js';
-import { connectForInit } from '../gateway/nbd-route.js';
 import { FORMAT_VERSION, SECRET_BYTES, type Format } from '../meta/format.js';
 import { FIRST_FREE_INO } from '../meta/inode-numbers.js';
 import { encodeInode, FileType } from '../meta/inode.js';
@@ -13,67 +9,34 @@ import * as keys from '../meta/keys.js';
 import { newInode } from '../meta/plans/create.js';
 import { EMPTY, encodeJson, encodeUint64 } from '../meta/records.js';
 import { Timestamps } from '../meta/timestamp.js';
-import { messageOf, Refusal } from '../runtime/refusal.js';
+import { Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { blockFloor } from '../storage/blocks.js';
 import type { Blocks } from '../storage/device.js';
-import { makeSparseFile, withDevice } from '../storage/file-device.js';
-import { looksBlank, readLabel, wipeSignatures, writeLabel } from '../storage/label.js';
+import { wipeSignatures, writeLabel } from '../storage/label.js';
+import { withBlankDevice, type BlankDeviceOptions } from './blank-device.js';
 import { withEtcd } from './connect.js';
-import { refusingNbd, type DeviceAccess } from './device-access.js';
 
 const LEAST_BYTES = 1 << 20;
 const CLAIM_SECONDS = 60;
 
-export interface InitOptions extends DeviceAccess {
+export interface InitOptions extends BlankDeviceOptions {
   readonly access: EtcdAccess;
-  /** Needed for a file that does not exist. Otherwise the default is all of the device. */
-  readonly sizeBytes: number | undefined;
   readonly arenaBytes: number;
-  /** Use a device that is not blank. It never overrides a filesystem in etcd. */
-  readonly force: boolean;
 }
 
+/** Never overwrites a filesystem in etcd, not even with `force`. */
 export function init(runtime: Runtime, options: InitOptions): Promise<Format> {
-  return withEtcd(options.access, async (etcd, existing) => {
+  return withEtcd(options.access, (etcd, existing) => {
     if (existing) throw new Refusal(`etcd already holds filesystem ${existing.uuid}`);
-    const { devicePath: name, nbdTarget: nbd } = options;
-    const format = (device: Blocks): Promise<Format> => {
+    return withBlankDevice(runtime, options, (device) => {
       const deviceBytes = blockFloor(options.sizeBytes ?? device.sizeBytes);
-      const has = `device ${name} has ${device.sizeBytes} bytes`;
+      const has = `device ${options.devicePath} has ${device.sizeBytes} bytes`;
       if (deviceBytes > device.sizeBytes) throw new Refusal(`${has}, which is less than --size`);
       if (deviceBytes < LEAST_BYTES) throw new Refusal(`${has}; give a --size of at least 1M`);
       return makeFilesystem(runtime, etcd, device, { deviceBytes, arenaBytes: options.arenaBytes }, options.force);
-    };
-    if (!nbd) return prepareFile(options).then(() => withDevice(name, format, true));
-    const device = await connectForInit(runtime, nbd).catch(refusingNbd(name));
-    return (options.force ? Promise.resolve() : requireBlank(device, name))
-      .then(() => format(device))
-      .catch(refusingNbd(name))
-      .finally(() => device.close());
+    });
   });
-}
-
-async function requireBlank(device: Blocks, name: string, file?: Stats): Promise<void> {
-  const label = await readLabel(device);
-  const hasPartialBlock = file && file.size > device.sizeBytes;
-  if (!label && !hasPartialBlock && (await looksBlank(device, (file?.blocks ?? 0) > 0))) return;
-  throw new Refusal(`device ${name} holds ${label ? `filesystem ${label}` : 'data'}; --force overwrites it`);
-}
-
-/** Nothing is changed, not even a file's length, until the device is known to be blank. */
-async function prepareFile({ devicePath, sizeBytes, force }: InitOptions): Promise<void> {
-  const stats = await stat(devicePath).catch((error: NodeJS.ErrnoException) => {
-    if (error.code !== 'ENOENT') throw new Refusal(`cannot use device ${devicePath}: ${messageOf(error)}`);
-  });
-  if (!stats && sizeBytes === undefined)
-    throw new Refusal(`${devicePath} does not exist; give --size to make a sparse file`);
-  // A file there would live in memory.
-  if (!stats && /^\/dev(\/|$)/.test(dirname(resolve(devicePath))))
-    throw new Refusal(`there is no device ${devicePath}`);
-  if (stats && !force)
-    await withDevice(devicePath, (device) => requireBlank(device, devicePath, stats.isFile() ? stats : undefined));
-  if (sizeBytes !== undefined && (!stats || stats.isFile())) await makeSparseFile(devicePath, sizeBytes);
 }
 
 /** The label goes first, so that etcd never names a device without one. The claim keeps a second `init` off it. */

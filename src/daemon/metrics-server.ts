@@ -5,8 +5,8 @@ import { formatAddress, listen, type Address } from '../runtime/network.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { healthCheck, unreadiness, type Health } from './health.js';
 import { stateGauges } from './metrics-gauges.js';
-import { prometheusMeter } from './metrics.js';
-import type { Monitor } from './monitoring.js';
+import { prometheusMeter } from './metrics-meter.js';
+import type { Monitor } from './monitor.js';
 import { announceReady } from './readiness.js';
 import type { Run } from './run.js';
 

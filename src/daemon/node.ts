@@ -1,11 +1,9 @@
 import { Refusal } from '../runtime/refusal.js';
 import { Ended, lifetimeWithin, type Lifetime, type Runtime } from '../runtime/runtime.js';
 import { ending } from '../runtime/waiting.js';
+import { SERVING } from './readiness.js';
 import { startRun, type NodeParts, type Run } from './run.js';
 import type { Service } from './service.js';
-
-/** A log line that says the node is ready. */
-export const SERVING = 'serving';
 
 /** Serves one run after another. A run that loses its place in the cluster is dropped, and the node joins anew. */
 export class Node {

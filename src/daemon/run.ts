@@ -19,21 +19,25 @@ import { Store } from '../meta/store.js';
 import { Timestamps } from '../meta/timestamp.js';
 import { inBackground, type Lifetime } from '../runtime/runtime.js';
 
+/** What the operator chooses. */
+export interface NodeSettings extends Pick<ReadLeaseOptions, 'readLeaseMs'> {
+  readonly node: string;
+  readonly leaseTtlMs: number;
+  readonly timeQueueMs: number;
+  readonly etcdQuotaBytes: number;
+  /** 0 turns the scrubber off. */
+  readonly scrubKeysPerSecond: number;
+}
+
 /** What a node keeps from one run to the next. */
-export interface NodeParts extends ReadLeaseOptions {
+export interface NodeParts extends NodeSettings, ReadLeaseOptions {
   readonly etcd: Etcd;
   readonly route: Route;
   readonly format: Format;
   readonly host: Host;
   readonly fencer: Fencer;
   readonly dial: Dial;
-  readonly node: string;
   readonly address: string;
-  readonly leaseTtlMs: number;
-  readonly timeQueueMs: number;
-  readonly etcdQuotaBytes: number;
-  /** 0 turns the scrubber off. */
-  readonly scrubKeysPerSecond: number;
   readonly cacheLimits: CacheLimits;
 }
 

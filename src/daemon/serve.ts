@@ -10,25 +10,20 @@ import { Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { requireFormat, withEtcd } from './connect.js';
 import { withRoute, type DeviceAccess } from './device-access.js';
-import type { Monitor } from './monitoring.js';
+import type { Monitor } from './monitor.js';
 import { NbdService, type NbdOptions } from './nbd-service.js';
 import { NfsService, type NfsOptions } from './nfs-service.js';
 import { Node } from './node.js';
+import type { NodeSettings } from './run.js';
 import type { Service } from './service.js';
 
-export interface ServeOptions {
+export interface ServeOptions extends NodeSettings {
   readonly access: EtcdAccess;
   readonly device: DeviceAccess;
-  readonly node: string;
   readonly nfs: NfsOptions;
   readonly nbd: NbdOptions | undefined;
   readonly monitor: Monitor;
   readonly fencer: Fencer | 'gateway';
-  readonly leaseTtlMs: number;
-  readonly readLeaseMs: number;
-  readonly timeQueueMs: number;
-  readonly etcdQuotaBytes: number;
-  readonly scrubKeysPerSecond: number;
 }
 
 /** Runs a node on real etcd, a real device and its ports, until `stop` aborts. */

@@ -66,7 +66,7 @@ export class BlockBitmap {
     return end;
   }
 
-  private update({ first, count }: BlockRun, member: boolean): void {
+  private update({ first, count }: BlockRun, isMember: boolean): void {
     for (let block = first, end = first + count; block < end;) {
       const index = Math.floor(block / PAGE_BLOCKS);
       const page = this.pages.get(index) ?? { words: new Int32Array(PAGE_WORDS), count: 0 };
@@ -77,7 +77,7 @@ export class BlockBitmap {
         const bits = Math.min(WORD_BITS - bit, stop - block);
         const mask = (-1 >>> (WORD_BITS - bits)) << bit;
         const before = page.words[at]!;
-        page.words[at] = member ? before | mask : before & ~mask;
+        page.words[at] = isMember ? before | mask : before & ~mask;
         page.count += bitsSet(page.words[at]) - bitsSet(before);
         block += bits;
       }

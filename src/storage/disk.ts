@@ -8,12 +8,11 @@ import type { Device } from './device.js';
 /** How long a read must keep failing, while the label can be read, for its blocks to count as bad. */
 const BAD_BLOCK_MS = 30_000;
 const ATTEMPTS_PER_WARNING = 40;
-const MOST_JOINED_BYTES = 32 << 10;
-const MOST_JOINT_BYTES = 256 << 10;
+const MOST_SMALL_WRITE_BYTES = 32 << 10;
+const MOST_GATHERED_BYTES = 256 << 10;
 const ZEROS = Buffer.alloc(BLOCK_BYTES);
 
-/** Writes that wait to go as one. */
-interface Joint {
+interface GatheredWrite {
   readonly parts: Buffer[];
   bytes: number;
   readonly written: Deferred<void>;
@@ -32,9 +31,8 @@ export class DiskError extends Error {
 /** The device as one run of a node uses it: an outage stalls, and one flush serves all who wait. */
 export class Disk {
   private readonly flushes = new Rounds(() => this.flushOnce());
-  private readonly writes = new Set<Promise<void>>();
-  /** By where they end on the device. */
-  private readonly joints = new Map<number, Joint>();
+  private readonly writesInFlight = new Set<Promise<void>>();
+  private readonly gatheredByEnd = new Map<number, GatheredWrite>();
   private failedFlushes = 0;
 
   constructor(
@@ -47,24 +45,24 @@ export class Disk {
   }
 
   read(offsetBytes: number, target: Buffer): Promise<void> {
-    return this.persist(() => this.device.read(offsetBytes, target), BAD_BLOCK_MS);
+    return this.retrying(() => this.device.read(offsetBytes, target), BAD_BLOCK_MS);
   }
 
   /** Small writes of one turn of the event loop that follow each other on the device go as one. */
   write(offsetBytes: number, data: Buffer): Promise<void> {
-    if (data.length > MOST_JOINED_BYTES) return this.writeNow(offsetBytes, data);
-    let joint = this.joints.get(offsetBytes);
-    this.joints.delete(offsetBytes);
-    if (!joint || joint.bytes >= MOST_JOINT_BYTES) {
-      const fresh: Joint = (joint = { parts: [], bytes: 0, written: deferred() });
-      this.runtime.clock.soon(() => this.writeJoint(offsetBytes, fresh));
+    if (data.length > MOST_SMALL_WRITE_BYTES) return this.writeNow(offsetBytes, data);
+    let gathered = this.gatheredByEnd.get(offsetBytes);
+    this.gatheredByEnd.delete(offsetBytes);
+    if (!gathered || gathered.bytes >= MOST_GATHERED_BYTES) {
+      const fresh: GatheredWrite = (gathered = { parts: [], bytes: 0, written: deferred() });
+      this.runtime.clock.soon(() => this.writeGathered(offsetBytes, fresh));
     }
     const paddingBytes = blockCeil(data.length) - data.length;
-    joint.parts.push(data);
-    if (paddingBytes > 0) joint.parts.push(ZEROS.subarray(0, paddingBytes));
-    joint.bytes += data.length + paddingBytes;
-    this.joints.set(offsetBytes + data.length + paddingBytes, joint);
-    return joint.written.promise;
+    gathered.parts.push(data);
+    if (paddingBytes > 0) gathered.parts.push(ZEROS.subarray(0, paddingBytes));
+    gathered.bytes += data.length + paddingBytes;
+    this.gatheredByEnd.set(offsetBytes + data.length + paddingBytes, gathered);
+    return gathered.written.promise;
   }
 
   /** Afterwards every write that had completed is durable, or `onLoss` has been called. */
@@ -74,23 +72,23 @@ export class Disk {
 
   /** Once the runtime has ended, waits until none of its writes can still reach the device. */
   async drain(): Promise<void> {
-    await Promise.allSettled(this.writes);
+    await Promise.allSettled(this.writesInFlight);
   }
 
-  private writeJoint(offsetBytes: number, joint: Joint): void {
-    const { parts, bytes, written } = joint;
-    if (this.joints.get(offsetBytes + bytes) === joint) this.joints.delete(offsetBytes + bytes);
+  private writeGathered(offsetBytes: number, gathered: GatheredWrite): void {
+    const { parts, bytes, written } = gathered;
+    if (this.gatheredByEnd.get(offsetBytes + bytes) === gathered) this.gatheredByEnd.delete(offsetBytes + bytes);
     written.resolve(this.writeNow(offsetBytes, parts.length === 1 ? parts[0]! : Buffer.concat(parts, bytes)));
   }
 
   private async writeNow(offsetBytes: number, data: Buffer): Promise<void> {
     // A device may refuse writes for a while and still be read, as in a path failover.
-    const write = this.persist(() => this.device.write(offsetBytes, data), Infinity);
-    this.writes.add(write);
+    const write = this.retrying(() => this.device.write(offsetBytes, data), Infinity);
+    this.writesInFlight.add(write);
     try {
       await write;
     } finally {
-      this.writes.delete(write);
+      this.writesInFlight.delete(write);
     }
   }
 
@@ -107,7 +105,7 @@ export class Disk {
     }
   }
 
-  private async persist(transfer: () => Promise<void>, badAfterMs: number): Promise<void> {
+  private async retrying(transfer: () => Promise<void>, badAfterMs: number): Promise<void> {
     const { clock } = this.runtime;
     for (let attempt = 0, failingAloneSinceMs: number | undefined; ; attempt++) {
       this.runtime.signal.throwIfAborted();
@@ -117,7 +115,7 @@ export class Disk {
         this.runtime.signal.throwIfAborted();
         const { code } = error as NodeJS.ErrnoException;
         if (code === 'ENOSPC' || code === 'EDQUOT') throw new DiskError(true, messageOf(error));
-        failingAloneSinceMs = (await this.answers()) ? (failingAloneSinceMs ?? clock.monotonicMs()) : undefined;
+        failingAloneSinceMs = (await this.canReadLabel()) ? (failingAloneSinceMs ?? clock.monotonicMs()) : undefined;
         // A device that has been away, however briefly, may come back without what was in its cache.
         if (attempt === 0 || failingAloneSinceMs === undefined) this.onLoss();
         if (clock.monotonicMs() - (failingAloneSinceMs ?? Infinity) >= badAfterMs)
@@ -129,7 +127,7 @@ export class Disk {
     }
   }
 
-  private answers(): Promise<boolean> {
+  private canReadLabel(): Promise<boolean> {
     return this.device.read(0, Buffer.alloc(BLOCK_BYTES)).then(
       () => true,
       () => false,

@@ -4,7 +4,7 @@ import { extentOf, type Extent, type ExtentMap, type Writer } from './extent-map
 import { endOf, slice, without, type Span } from './spans.js';
 
 /** About the most keys that one edit changes. Larger work takes several, each leaving a sound file. */
-export const EDIT_KEYS = 768;
+const EDIT_KEYS = 768;
 /** An extent on either side, and two beneath, so that the first span of an edit always gets somewhere. */
 const LEAST_ROOM = 4;
 const NO_CHUNK = -1;

@@ -14,6 +14,11 @@ const OPEN_FAILURES: Record<string, string> = {
   EBUSY: 'it is mounted or in use',
 };
 
+interface OpenOptions {
+  /** Refuses a block device that this machine has mounted or otherwise claimed. */
+  readonly exclusive?: boolean;
+}
+
 type Transfer = (
   fd: number,
   buffer: Buffer,
@@ -34,12 +39,11 @@ export class FileDevice implements Device {
     public sizeBytes: number,
   ) {}
 
-  /** With `alone`, a block device that this machine has mounted or otherwise claimed is refused. */
-  static async open(path: string, alone = false): Promise<FileDevice> {
+  static async open(path: string, { exclusive = false }: OpenOptions = {}): Promise<FileDevice> {
     try {
       const sizeBytes = await sizeOf(await stat(path, { bigint: true }));
       return new FileDevice(
-        await open(path, constants.O_RDWR | constants.O_DIRECT | (alone ? constants.O_EXCL : 0)),
+        await open(path, constants.O_RDWR | constants.O_DIRECT | (exclusive ? constants.O_EXCL : 0)),
         blockFloor(sizeBytes),
       );
     } catch (error) {
@@ -104,8 +108,12 @@ function endedAt(offsetBytes: number): NodeJS.ErrnoException {
 }
 
 /** Runs `use` on a device. A transfer that fails there is the operator's to put right. */
-export async function withDevice<T>(path: string, use: (device: Device) => Promise<T>, alone = false): Promise<T> {
-  const device = await FileDevice.open(path, alone);
+export async function withDevice<T>(
+  path: string,
+  use: (device: Device) => Promise<T>,
+  options?: OpenOptions,
+): Promise<T> {
+  const device = await FileDevice.open(path, options);
   try {
     return await use(device);
   } catch (error) {

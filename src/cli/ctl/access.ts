@@ -1,8 +1,6 @@
-import { Option } from 'commander';
 import { visit, visitorName, type Visit } from '../../cluster/visit.js';
 import { Cache, CACHE_LIMITS } from '../../meta/cache/cache.js';
 import { withSnapshot, type KeyReader } from '../../meta/key-reader.js';
-import * as values from '../values.js';
 import type { Context } from './command.js';
 import { counted } from './output.js';
 
@@ -30,10 +28,4 @@ export async function reading<T>(
 /** For changes. */
 export function visiting<T>({ runtime, etcd, format }: Context, work: (visit: Visit) => Promise<T>): Promise<T> {
   return visit(runtime, etcd, format, work);
-}
-
-export function timeoutOption(byDefault: string): Option {
-  return new Option('--timeout <duration>', 'how long to wait for the nodes')
-    .argParser(values.durationMs)
-    .default(values.durationMs(byDefault), byDefault);
 }

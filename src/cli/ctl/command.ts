@@ -1,4 +1,4 @@
-import type { Command } from 'commander';
+import { Option, type Command } from 'commander';
 import { pino } from 'pino';
 import { requireFormat, withEtcd } from '../../daemon/connect.js';
 import type { EtcdClient } from '../../etcd/client.js';
@@ -12,6 +12,7 @@ import { Ended, inBackground, lifetimeWithin, systemRuntime, type Lifetime } fro
 import { repeat } from '../../runtime/waiting.js';
 import { etcdAccess, type EtcdOptions } from '../etcd-options.js';
 import { stopSignal } from '../process.js';
+import * as values from '../values.js';
 import { Progress } from './output.js';
 
 /** The command ran, and found something wrong. 1 is for a command that could not run. */
@@ -44,6 +45,12 @@ export interface Report {
 /** Ends a command's help with command lines, each given without the program's name. */
 export function examples(command: Command, ...lines: readonly string[]): Command {
   return command.addHelpText('after', `\nExamples:\n${lines.map((line) => `  etcfsctl ${line}`).join('\n')}`);
+}
+
+export function timeoutOption(byDefault: string): Option {
+  return new Option('--timeout <duration>', 'how long to wait for the nodes')
+    .argParser(values.durationMs)
+    .default(values.durationMs(byDefault), byDefault);
 }
 
 /** Connects, runs `work` and prints its report. Arguments and flags are in `command.processedArgs` and `.opts()`. */

@@ -1,8 +1,8 @@
 import type { Command } from 'commander';
 import { drain } from '../../cluster/drain.js';
 import * as values from '../values.js';
-import { timeoutOption, visiting } from './access.js';
-import { examples, reporting } from './command.js';
+import { visiting } from './access.js';
+import { examples, reporting, timeoutOption } from './command.js';
 
 export function defineDrain(command: Command): void {
   command

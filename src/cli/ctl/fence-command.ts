@@ -4,14 +4,22 @@ import { confirmCutOff, expel, fenceOf } from '../../cluster/manual-fence.js';
 import * as keys from '../../meta/keys.js';
 import { Refusal } from '../../runtime/refusal.js';
 import * as values from '../values.js';
-import { timeoutOption, visiting } from './access.js';
-import { examples, reporting } from './command.js';
+import { visiting } from './access.js';
+import { examples, reporting, timeoutOption } from './command.js';
 import { counted } from './output.js';
 
 const WARNING = `
 Give --confirm only once the node's host is off, or cut off from the device.
 If its old process, or an NBD server that holds its requests, can still write,
 it will overwrite other files' data.`;
+
+interface Outcome {
+  readonly node: string;
+  readonly fencedGeneration: number | null;
+  readonly freedArenas: readonly number[];
+  readonly quarantinedArenas: readonly number[];
+  readonly isMember: boolean;
+}
 
 export function defineFence(command: Command): void {
   command
@@ -33,20 +41,22 @@ export function defineFence(command: Command): void {
       const freedArenas = confirm ? await confirmCutOff(visit, node, await linuxHost()) : [];
       const quarantinedArenas = fenceOf(cache, node)?.arenas ?? [];
       const isMember = cache.table(keys.MEMBERS).get(keys.membership(node)) !== undefined;
-      const lines = [
-        confirm && `Freed ${counted(freedArenas.length, 'arena')} of node ${node}.`,
-        !confirm &&
-          (fencedGeneration
-            ? `Fenced generation ${fencedGeneration} of node ${node}.`
-            : `Node ${node} had been fenced, or had left.`),
-        isMember && 'It has joined again, as a new run.',
-        quarantinedArenas.length > 0 &&
-          `It has ${counted(quarantinedArenas.length, 'arena')} in quarantine, for it to take back or for --confirm to free.`,
-      ];
-      return {
-        json: { node, fencedGeneration, freedArenas, quarantinedArenas, isMember },
-        text: lines.filter(Boolean).join('\n'),
-      };
+      const outcome = { node, fencedGeneration, freedArenas, quarantinedArenas, isMember };
+      return { json: outcome, text: textOf(outcome, confirm ?? false) };
     }),
   );
+}
+
+function textOf(outcome: Outcome, wasConfirmed: boolean): string {
+  const { node, fencedGeneration, freedArenas, quarantinedArenas, isMember } = outcome;
+  const lines: string[] = [];
+  if (wasConfirmed) lines.push(`Freed ${counted(freedArenas.length, 'arena')} of node ${node}.`);
+  else if (fencedGeneration) lines.push(`Fenced generation ${fencedGeneration} of node ${node}.`);
+  else lines.push(`Node ${node} had been fenced, or had left.`);
+  if (isMember) lines.push('It has joined again, as a new run.');
+  if (quarantinedArenas.length > 0) {
+    const arenas = counted(quarantinedArenas.length, 'arena');
+    lines.push(`It has ${arenas} in quarantine, for it to take back or for --confirm to free.`);
+  }
+  return lines.join('\n');
 }

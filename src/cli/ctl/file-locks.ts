@@ -1,18 +1,15 @@
-import type { Command } from 'commander';
 import { pathsOf } from '../../check/paths.js';
 import { scan } from '../../etcd/patience.js';
 import { under } from '../../etcd/requests.js';
 import { FILE_LOCKS, type Ino } from '../../meta/keys.js';
-import { FileLocks } from '../../nlm/file-locks.js';
 import { rangesOf, type Holding, type Owner } from '../../nlm/holding.js';
 import { LockIndex } from '../../nlm/lock-index.js';
 import { END, type Range } from '../../nlm/ranges.js';
-import { plainAddress } from '../../runtime/network.js';
-import { printable, Refusal } from '../../runtime/refusal.js';
-import { reading, visiting } from './access.js';
-import { examples, reporting, type Context, type Report } from './command.js';
+import { printable } from '../../runtime/refusal.js';
+import { reading } from './access.js';
+import type { Context, Report } from './command.js';
 import { nameText } from './names.js';
-import { counted, table } from './output.js';
+import { table } from './output.js';
 
 /** By a share's bits. */
 const RIGHTS = ['none', 'read', 'write', 'both'];
@@ -34,7 +31,8 @@ interface FileLock {
 }
 
 /** Every host has a loopback address, so that one comes with the start of its kernel's boot ID. */
-const clientOf = ({ client, host }: Owner): string => printable(host ? `${client}@${host.boot.slice(0, 8)}` : client);
+export const clientOf = ({ client, host }: Owner): string =>
+  printable(host ? `${client}@${host.boot.slice(0, 8)}` : client);
 
 export async function listFileLocks(
   context: Context,
@@ -80,32 +78,4 @@ function locksOf(ino: Ino, path: string | undefined, holding: Holding): FileLock
     ...waits.filter(({ grant }) => !grant).map((wait) => lock('waiting', wait)),
     ...(share ? [lock('share', whole, `access=${RIGHTS[share.access]},deny=${RIGHTS[share.deny]}`)] : []),
   ];
-}
-
-export function defineClear(command: Command): void {
-  command
-    .description('free all file locks of a client that is gone for good; one that still runs is not told')
-    .argument('<client>', 'as "etcfsctl locks" shows it')
-    .option('--name <name>', 'which client, if several share the address');
-  examples(command, 'locks clear 10.0.0.7', 'locks clear 10.0.0.7 --name mail');
-  reporting(command, (context) => {
-    const client = plainAddress((command.processedArgs[0] as string).trim().toLowerCase());
-    const { name: wanted } = command.opts<{ name?: string }>();
-    return visiting(context, async ({ store }) => {
-      const locks = new FileLocks(store);
-      const name = pickName(locks.index, client, wanted);
-      const freed = await locks.free(({ owner }) => isAt(owner, client) && printable(owner.name) === name);
-      return { json: { client, name, freed }, text: `Freed ${counted(freed, 'lock')} of ${name} at ${client}.` };
-    });
-  });
-}
-
-const isAt = (owner: Owner, client: string): boolean => clientOf(owner).toLowerCase() === client;
-
-function pickName(index: LockIndex, client: string, wanted: string | undefined): string {
-  const owners = index.inos.flatMap((ino) => [...index.file(ino).holdings.values()].map(({ owner }) => owner));
-  const names = [...new Set(owners.filter((owner) => isAt(owner, client)).map(({ name }) => printable(name)))].sort();
-  if (names.length === 0) throw new Refusal(`${client} has no file locks; give a CLIENT that "etcfsctl locks" shows`);
-  if (wanted === undefined ? names.length === 1 : names.includes(wanted)) return wanted ?? names[0]!;
-  throw new Refusal(`give --name with one of the names at ${client}: ${names.join(', ')}`);
 }

@@ -3,8 +3,8 @@ import { growTo, measureDevice } from '../../cluster/growth.js';
 import { printable, Refusal } from '../../runtime/refusal.js';
 import { blockFloor } from '../../storage/blocks.js';
 import * as values from '../values.js';
-import { timeoutOption, visiting } from './access.js';
-import { examples, reporting } from './command.js';
+import { visiting } from './access.js';
+import { examples, reporting, timeoutOption } from './command.js';
 import { size, table } from './output.js';
 
 export function defineGrow(command: Command): void {

@@ -5,7 +5,8 @@ import * as keys from '../../meta/keys.js';
 import type { LockMode } from '../../meta/keys.js';
 import { printable } from '../../runtime/refusal.js';
 import { examples, reporting } from './command.js';
-import { defineClear, listFileLocks } from './file-locks.js';
+import { listFileLocks } from './file-locks.js';
+import { defineClear } from './locks-clear-command.js';
 import { table } from './output.js';
 
 interface InodeLock {

@@ -7,8 +7,8 @@ import type { Cache } from '../../meta/cache/cache.js';
 import * as keys from '../../meta/keys.js';
 import { EMPTY } from '../../meta/records.js';
 import { printable, Refusal } from '../../runtime/refusal.js';
-import { cacheOf, timeoutOption, visiting } from './access.js';
-import { examples, reporting, type Context } from './command.js';
+import { cacheOf, visiting } from './access.js';
+import { examples, reporting, timeoutOption, type Context } from './command.js';
 import { counted, table } from './output.js';
 
 export interface ScrubState {

@@ -12,8 +12,8 @@ import { isNearlyFull } from '../../meta/history.js';
 import type { Ino } from '../../meta/keys.js';
 import { MAX_VALUE_BYTES, PUBLISH_XATTR } from '../../meta/plans/xattr.js';
 import { messageOf, Refusal } from '../../runtime/refusal.js';
-import { timeoutOption, visiting } from './access.js';
-import { examples, reporting, type Context, type Report } from './command.js';
+import { visiting } from './access.js';
+import { examples, reporting, timeoutOption, type Context, type Report } from './command.js';
 import { bytesOf, nameText } from './names.js';
 import { Path } from './path.js';
 
