@@ -28,11 +28,15 @@ export async function readConfigFile(path: string): Promise<Map<string, ConfigEn
   if (hardSpace >= 0) throw new Refusal(`${path} line ${hardSpace + 1} has a no-break space; type a plain one`);
   const { contents, errors, warnings } = parseDocument(source, options);
   const [fault] = [...errors, ...warnings];
+  const notAPair = (offset: number): Refusal =>
+    new Refusal(`${at(offset)}: expected "name: value", with a colon and a space`);
+  // YAML's complaint would be of "implicit keys".
+  if (fault && /^[\w-]+(:\S| *=)/.test(source.slice(fault.pos[0]))) throw notAPair(fault.pos[0]);
   if (fault) throw new Refusal(`${at(fault.pos[0])} is not valid YAML: ${fault.message}`);
 
   const entries = new Map<string, ConfigEntry>();
   if (!contents || textOf(contents) === '') return entries;
-  if (!isMap(contents)) throw new Refusal(`${at(contents.range[0])}: expected "name: value", as in YAML`);
+  if (!isMap(contents)) throw notAPair(contents.range[0]);
   for (const { key: name, value } of contents.items) {
     const [key, where] = [textOf(name) ?? '', at(name.range[0])];
     const texts = (isSeq(value) ? value.items : [value]).map(textOf);

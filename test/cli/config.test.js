@@ -108,6 +108,8 @@ test('what is wrong with a file or a variable is named, with its line', async ()
     [{ text: 'etcd-password: #secret' }, /"etcd-password" needs a value/],
     [{ text: 'serve:\n  node-id: a' }, /"serve" needs a value/],
     [{ text: 'node-id = a\nfence = none' }, /line 1: expected "name: value"/],
+    [{ text: 'node-id:a\nfence: none' }, /line 1: expected "name: value", with a colon and a space/],
+    [{ text: 'fence: none\nnode-id=a' }, /line 2: expected "name: value", with a colon and a space/],
     [{ text: 'node-id: a\nlisten: [::]:2049' }, /line 2 is not valid YAML/],
     [{ text: 'node-id: a\n---\nnode-id: b' }, /line 2 is not valid YAML/],
     [{ text: 'etcd-password: "secret' }, /^(?!.*secret).*not valid YAML/s],
