@@ -6,7 +6,7 @@ import { eventually, requireTool, run } from '../support/system.js';
 import { Host } from './host.js';
 
 export const DEVICE_BYTES = 48 << 20;
-export const QUOTA_BYTES = 64 << 20;
+export const QUOTA_BYTES = 40 << 20;
 const NETWORK = '192.0.2.0/24';
 
 const flags = (options) => Object.entries(options).map(([name, value]) => `--${name}=${value}`);

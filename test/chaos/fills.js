@@ -8,7 +8,7 @@ import { QUOTA_BYTES } from './deployment.js';
 const GRACE_MS = 10_000;
 const LIMIT_MS = 300_000;
 const BALLAST = { key: btoa('ballast/'), range_end: btoa('ballast0') };
-const BALLAST_VALUE = btoa('x'.repeat(1 << 20));
+const BALLAST_VALUE = btoa('x'.repeat(512 << 10));
 const CHUNK = Buffer.alloc(256 << 10, 'filler');
 
 /** Writes a new file until there is no room, and gives its size. */
@@ -58,21 +58,31 @@ export class Fills {
 
   /** First to where nodes refuse new names and still remove old ones, then to etcd's own alarm. */
   async #fillEtcd() {
-    const { client, directory } = this;
-    await client.make('create', directory, 'victim');
-    await this.#addBallastUntil(async () => (await this.#status()).dbSizeInUse > QUOTA_BYTES * 0.82);
-    await until('nodes to refuse a new name', async () => {
-      await sleep(100);
-      return (await client.call('create', [directory, 'victim2'])).status === 'NOSPC' || this.#removeProbe();
-    });
-    await ok(client.call('remove', [directory, 'victim']));
-    await this.#addBallastUntil(async () => (await this.#status()).errors?.some((text) => text.includes('NOSPACE')));
-    await sleep(3000);
-    await until('etcd to be repaired', () => this.#repairEtcd().catch(() => false));
+    await this.client.make('create', this.directory, 'victim');
+    await this.#addBallastUntil(async () => (await this.#status()).dbSizeInUse > QUOTA_BYTES * 0.81);
+    let isTried = false;
+    const tried = this.#tryNearlyFull().finally(() => (isTried = true));
+    // Ballast that seemed to be lost may yet arrive and raise the alarm early. The removal then waits for the repair.
+    const isAlarmed = async () => (await this.#status()).errors?.some((text) => text.includes('NOSPACE'));
+    const overfill = async () => {
+      await until('a nearly full etcd to be tried', async () => isTried || isAlarmed());
+      await this.#addBallastUntil(isAlarmed);
+      await sleep(3000);
+      await until('etcd to be repaired', () => this.#repairEtcd().catch(() => false));
+    };
+    await Promise.all([tried, overfill()]);
   }
 
-  async #removeProbe() {
-    await ok(this.client.call('remove', [this.directory, 'victim2']));
+  async #tryNearlyFull() {
+    const { client, directory } = this;
+    for (let tries = 0; tries < 20; tries++, await sleep(200)) {
+      if ((await client.call('create', [directory, 'extra'])).status === 'NOSPC') {
+        this.chaos.count('names refused by a nearly full etcd');
+        break;
+      }
+      await ok(client.call('remove', [directory, 'extra']));
+    }
+    await ok(client.call('remove', [directory, 'victim']));
   }
 
   #status() {
