@@ -35,7 +35,7 @@ export function requireRights(who: Credentials, inode: Inode, rights: number): v
  * always read and write. And running a program means reading it.
  */
 export function requireContents(who: Credentials, inode: Inode, right: typeof READ | typeof WRITE): void {
-  if (!isRegular(inode)) throw new FsError(isDirectory(inode) ? 'EISDIR' : 'EINVAL');
+  if (!isRegular(inode)) throw new FsError('EINVAL');
   const enough = right === READ ? READ | EXECUTE : WRITE;
   if (!owns(who, inode) && (rightsOf(who, inode) & enough) === 0) throw new FsError('EACCES');
 }

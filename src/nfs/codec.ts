@@ -31,8 +31,14 @@ export const FILE_TYPES: readonly (FileType | undefined)[] = [
 ];
 
 export const readHandle = (args: XdrReader): Buffer => args.opaque(MOST_HANDLE_BYTES);
-export const readName = (args: XdrReader): Name => args.string() as Name;
 export const readTime = (args: XdrReader): Timestamp => ({ seconds: args.uint32(), nanos: args.uint32() });
+
+/** Section 3.2 has ACCES for a name that no file can have, where POSIX would say EINVAL. */
+export function readName(args: XdrReader): Name {
+  const name = args.string();
+  if (name === '' || name.includes('/') || name.includes('\0')) throw new FsError('EACCES');
+  return name as Name;
+}
 
 function readNewTime(args: XdrReader): NewAttributes['mtime'] {
   const how = args.choice(3);

@@ -2,7 +2,7 @@ import { MAX_FILE_BYTES } from '../fs/attribute-rules.js';
 import { MAX_NAME_BYTES } from '../fs/paths.js';
 import { EXECUTE, READ, rightsOf, WRITE } from '../fs/permissions.js';
 import { FsError } from '../meta/fs-error.js';
-import { isDirectory, MAX_LINKS } from '../meta/inode.js';
+import { FileType, isDirectory, MAX_LINKS, typeOf, type Inode } from '../meta/inode.js';
 import { BLOCK_BYTES } from '../storage/blocks.js';
 import { readNewAttributes, readTime } from './codec.js';
 import { ok, withAttributes, withChange, type Procedure } from './procedure.js';
@@ -14,6 +14,11 @@ const Stability = { unstable: 0, dataSync: 1, fileSync: 2 } as const;
 const Access = { read: 1, lookup: 2, modify: 4, extend: 8, delete: 16, execute: 32 } as const;
 /** Hard links, symlinks, the same limits everywhere, and times that can be set. */
 const PROPERTIES = 0x1 | 0x2 | 0x8 | 0x10;
+
+const SPECIAL_TYPES: readonly FileType[] = [FileType.block, FileType.character, FileType.socket, FileType.fifo];
+
+/** What is written to such a file stays on the client, so a read-only export does not forbid it. */
+const isSpecial = (inode: Inode): boolean => SPECIAL_TYPES.includes(typeOf(inode));
 
 export const getattr: Procedure = {
   effect: 'reads',
@@ -43,7 +48,7 @@ export const access: Procedure = {
     const asked = args.uint32();
     const current = await fs.attributes.optional(ino);
     const inode = current ?? (await fs.attributes.published(ino));
-    const rights = rightsOf(caller, inode) & (readOnly ? ~WRITE : ~0);
+    const rights = rightsOf(caller, inode) & (readOnly && !isSpecial(inode) ? ~WRITE : ~0);
     const given = (needed: number, bits: number): number => ((rights & needed) === needed ? bits : 0);
     const granted = isDirectory(inode)
       ? given(EXECUTE, Access.lookup) | given(WRITE | EXECUTE, Access.modify | Access.extend | Access.delete)
@@ -86,7 +91,8 @@ export const write: Procedure = {
     ];
     if (count > sent.length) throw new FsError('EINVAL');
     const data = sent.subarray(0, Math.min(count, MOST_TRANSFER_BYTES));
-    const written = await fs.writer.write(caller, { ino, offset, data, stable });
+    // An empty write succeeds wherever it is.
+    const written = await fs.writer.write(caller, { ino, offset: count === 0 ? 0 : offset, data, stable });
     const committed = stable ? Stability.fileSync : Stability.unstable;
     return ok((body) => body.change(written).xdr.uint32(data.length).uint32(committed).fixed(written.verifier));
   },

@@ -11,8 +11,8 @@ import { NfsError, Status } from './status.js';
 
 /** Cookies never go bad, so there is nothing to verify. */
 const COOKIE_VERIFIER = Buffer.alloc(8);
-/** The status, the directory's attributes, the verifier, the end of the list, and the end-of-directory flag. */
-const FIXED_BYTES = 4 + (4 + ATTRIBUTES_BYTES) + COOKIE_VERIFIER.length + 4 + 4;
+/** The directory's attributes, the verifier, the end of the list, and the end-of-directory flag. */
+const FIXED_BYTES = 4 + ATTRIBUTES_BYTES + COOKIE_VERIFIER.length + 4 + 4;
 /** An entry's optional attributes and optional handle. */
 const PLUS_BYTES = 4 + ATTRIBUTES_BYTES + (4 + 4 + HANDLE_BYTES);
 
@@ -25,7 +25,7 @@ function readCookie(args: XdrReader): bigint {
   return cookie;
 }
 
-/** `nameBytes` is a wish, and bounds the entries without their extras. `replyBytes` is a limit. */
+/** `nameBytes` is a wish, and bounds the entries without their extras. `replyBytes` limits all but the status. */
 async function list(
   { fs, caller, ino, exchange }: Context,
   cookie: bigint,
@@ -44,7 +44,7 @@ async function list(
       return (isFirst || names <= nameBytes) && reply <= mostBytes;
     };
   });
-  if (listing.entries.length === 0 && !listing.isLast) throw new NfsError(Status.tooSmall);
+  if (mostBytes < FIXED_BYTES || (listing.entries.length === 0 && !listing.isLast)) throw new NfsError(Status.tooSmall);
   return listing;
 }
 

@@ -7,7 +7,7 @@ import type { XdrWriter } from '../rpc/xdr.js';
 import { printable } from '../runtime/refusal.js';
 import type { Admission } from './admission.js';
 import { credentialsUnder, MOST_PATH_BYTES, pathText, splitPath } from './exports.js';
-import { Status, statusOf } from './status.js';
+import { mountStatusOf, Status } from './status.js';
 
 export const MOUNT = { number: 100_005, version: 3 } as const;
 /** The list of mounts is only a hint, so the oldest make room. */
@@ -48,7 +48,7 @@ export class MountProgram implements Program {
       this.mounts = [...this.mounts.slice(1 - MOST_MOUNTS_LISTED), { client, path }];
       this.log.info({ client, path: printable(path) }, 'mounted');
     } catch (error) {
-      reply.uint32(statusOf(error));
+      reply.uint32(mountStatusOf(error));
       this.log.warn({ client, port, path: printable(path), cause: (error as Error).message }, 'refused a mount');
     }
     await this.admission.fs.settled();

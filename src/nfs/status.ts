@@ -1,7 +1,7 @@
 import { FsError, type Errno } from '../meta/fs-error.js';
 import { DiskError } from '../storage/disk.js';
 
-/** nfsstat3. MOUNT's statuses have the same numbers. */
+/** nfsstat3. */
 export const Status = {
   ok: 0,
   io: 5,
@@ -48,4 +48,12 @@ export function statusOf(error: unknown): number {
   if (error instanceof FsError) return STATUS_OF[error.errno];
   if (error instanceof DiskError) return error.full ? Status.noSpace : Status.io;
   throw error;
+}
+
+const MOUNT_ERRNOS: readonly Errno[] = ['EPERM', 'ENOENT', 'EACCES', 'ENOTDIR', 'EINVAL', 'ENAMETOOLONG'];
+
+/** mountstat3 has only a few of the same numbers. Any other failure on a path is damage. */
+export function mountStatusOf(error: unknown): number {
+  const status = statusOf(error);
+  return MOUNT_ERRNOS.some((errno) => STATUS_OF[errno] === status) ? status : Status.io;
 }

@@ -14,7 +14,7 @@ const exports = [
   '/pub 127.0.0.2(ro,insecure) 127.0.0.3(rw,insecure) 127.0.0.4(rw,secure)',
   '/pub 127.0.0.6(rw,insecure,all_squash,anonuid=70,anongid=71)',
 ];
-const { nfs, root, node, addNode } = await startCluster(file, { exports });
+const { nfs, root, node, addNode, raw } = await startCluster(file, { exports });
 const pub = await handleOf(nfs.mkdir(root, 'pub', { mode: 0o777 }));
 const sub = await handleOf(nfs.mkdir(pub, 'sub'));
 await ok(nfs.create(pub, 'file', { mode: 0o666 }));
@@ -34,6 +34,14 @@ test('MNT resolves any directory of an export, and offers AUTH_UNIX to a probe w
     ['/none', '/pub/file', `/${'x'.repeat(256)}`].map((path) => statusOf(nfs.mount(path))),
   );
   assert.deepEqual(statuses, ['NOENT', 'NOTDIR', 'NAMETOOLONG']);
+});
+
+test('MNT has no STALE: an entry whose directory is missing is an I/O error', async (t) => {
+  const key = 'dirent:1/dangling';
+  await raw.client.put(key).value(Buffer.from('00000000000f4240', 'hex'));
+  cleanup(t, () => raw.client.delete().key(key).exec());
+  await eventually('the node to see it', async () => (await statusOf(nfs.mount('/dangling'))) !== 'NOENT');
+  assert.equal(await statusOf(nfs.mount('/dangling')), 'IO');
 });
 
 test('EXPORT lists the exports, and DUMP the mounts until UMNT or UMNTALL', async () => {
@@ -100,6 +108,15 @@ test('a read-only export refuses every change, and ACCESS says so', async () => 
   ];
   assert.deepEqual(await Promise.all(changes.map(statusOf)), Array(10).fill('ROFS'));
   assert.deepEqual([(await ok(reader.access(target))).granted, await statusOf(reader.read(target, 0, 1))], [1, 'OK']);
+});
+
+test('a read-only export lets a client write to its own devices, pipes and sockets', async () => {
+  const top = await handleOf(reader.mount('/pub'));
+  for (const [type, device] of [['block', [7, 0]], ['character', [1, 3]], ['fifo'], ['socket']]) {
+    await ok(nfs.setattr(await handleOf(nfs.mknod(pub, type, type, device)), { mode: 0o666 }));
+    assert.equal((await ok(reader.access(await handleOf(reader.lookup(top, type))))).granted, 0b1101, type);
+    await ok(nfs.remove(pub, type));
+  }
 });
 
 test('root is squashed unless the export says otherwise, and AUTH_NULL always is', async () => {

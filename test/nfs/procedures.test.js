@@ -6,6 +6,7 @@ import { seeded } from '../support/seeded.js';
 import { inParallel, wholeFile } from '../support/system.js';
 
 const MIB = 1 << 20;
+const STATUS_BYTES = 4;
 const { nfs, root, node, raw } = await startCluster(wholeFile());
 const brief = ({ size, mtime, ctime }) => ({ size, mtime, ctime });
 const bytes = (text) => Buffer.from(text);
@@ -68,7 +69,8 @@ test('an unstable WRITE and its COMMIT share a verifier, and an empty WRITE chan
     [unstable.committed, stable.committed, (await ok(nfs.commit(file))).verifier],
     [0, 2, unstable.verifier],
   );
-  assert.deepEqual((await ok(nfs.write(file, 99, bytes('')))).wcc.after, stable.wcc.after);
+  for (const offset of [99, 2n ** 64n - 1n])
+    assert.deepEqual((await ok(nfs.write(file, offset, bytes('')))).wcc.after, stable.wcc.after);
   assert.equal(await statusOf(nfs.write(file, 0, bytes('x'), { count: 2 })), 'INVAL');
 });
 
@@ -175,10 +177,24 @@ test('each wrong name, type or handle has its status', async () => {
       nfs.lookup(root, 'x'.repeat(100_000)),
       nfs.symlink(root, 's', 't'.repeat(4096)),
     ],
+    ACCES: ['', 'a/b', 'a\0'].flatMap((name) => [
+      nfs.lookup(root, name),
+      nfs.create(root, name),
+      nfs.mkdir(root, name),
+      nfs.symlink(root, name, 't'),
+      nfs.mknod(root, name, 'fifo'),
+      nfs.remove(root, name),
+      nfs.rmdir(root, name),
+      nfs.rename(root, name, root, 'x'),
+      nfs.rename(root, 'long', root, name),
+      nfs.link(file, root, name),
+    ]),
     INVAL: [
-      nfs.create(root, ''),
-      nfs.mkdir(root, 'a/b'),
-      nfs.lookup(root, 'a\0'),
+      nfs.read(root, 0, 1),
+      nfs.write(root, 0, bytes('x')),
+      nfs.setattr(root, { size: 0 }),
+      nfs.symlink(root, 's', ''),
+      nfs.symlink(root, 's', 'a\0'),
       nfs.rmdir(root, '.'),
       nfs.rename(root, '..', root, 'x'),
       nfs.readlink(file),
@@ -186,12 +202,7 @@ test('each wrong name, type or handle has its status', async () => {
       nfs.mknod(root, 'n', 'block', [4096, 0]),
     ],
     EXIST: [nfs.mkdir(root, '.'), nfs.create(root, '..'), nfs.link(file, root, '.')],
-    ISDIR: [
-      nfs.read(root, 0, 1),
-      nfs.write(root, 0, bytes('x')),
-      nfs.setattr(root, { size: 0 }),
-      nfs.remove(root, '.'),
-    ],
+    ISDIR: [nfs.remove(root, '.')],
     NOTDIR: [nfs.lookup(file, 'a'), nfs.create(file, 'a'), nfs.readdir(link)],
     STALE: [
       nfs.getattr(gone),
@@ -215,7 +226,7 @@ test('each wrong name, type or handle has its status', async () => {
 test('a listing keeps to its size, and starts with the dots', async () => {
   for (const plus of [false, true]) {
     const page = await ok(nfs.readdir(root, { count: 600, plus }));
-    assert(page.bytes <= 600);
+    assert(page.bytes - STATUS_BYTES <= 600);
     assert.deepEqual(
       page.entries.slice(0, 2).map(({ name, ino }) => [name, ino]),
       [
@@ -227,6 +238,20 @@ test('a listing keeps to its size, and starts with the dots', async () => {
   for (const { name, handle, attr } of await nfs.list(root, { plus: true })) {
     const found = await ok(nfs.lookup(root, name));
     assert.deepEqual([handle, attr], [found.handle, found.attr]);
+  }
+});
+
+test("a listing's count covers all of its reply but the status, also where no entry is left", async () => {
+  const directory = await handleOf(nfs.mkdir(root, 'counted'));
+  for (const [count, options, names] of [
+    [132, {}, ['.']],
+    [260, { plus: true }, ['.']],
+    [104, { cookie: 2n }, []],
+    [104, { cookie: 2n, plus: true }, []],
+  ]) {
+    const page = await ok(nfs.readdir(directory, { ...options, count }));
+    assert.deepEqual([page.bytes - STATUS_BYTES, page.entries.map(({ name }) => name)], [count, names]);
+    assert.equal(await statusOf(nfs.readdir(directory, { ...options, count: count - 1 })), 'TOOSMALL');
   }
 });
 
