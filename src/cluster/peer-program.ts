@@ -1,7 +1,6 @@
 import { createHmac, timingSafeEqual } from 'node:crypto';
-import { networkInterfaces } from 'node:os';
 import type { Revision } from '../etcd/etcd.js';
-import { isWildcard } from '../rpc/addresses.js';
+import { addressesUnder, isWildcard } from '../rpc/addresses.js';
 import { CallFailed, noneIfFailed, openStream, type Line } from '../rpc/client.js';
 import { NULL_PROCEDURE, type Handler, type Program } from '../rpc/message.js';
 import type { Address } from '../runtime/network.js';
@@ -39,9 +38,8 @@ export function peerProgram(lease: Pick<ReadLease, 'token' | 'confirm'>): Progra
 /** Where peers may find a server that is bound to `host`. */
 export function reachableAt({ host, port }: Address): Address[] {
   if (!isWildcard(host)) return [{ host, port }];
-  const own = Object.values(networkInterfaces())
-    .flatMap((addresses) => addresses ?? [])
-    .filter(({ family, internal, scopeid }) => !internal && !scopeid && (family === 'IPv4' || host === '::'))
+  const own = addressesUnder(host)
+    .filter(({ internal, scopeid }) => !internal && !scopeid)
     .map(({ address }) => address);
   return ['127.0.0.1', ...own].slice(0, MOST_ADDRESSES).map((address) => ({ host: address, port }));
 }

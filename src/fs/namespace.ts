@@ -19,7 +19,7 @@ import type { LockedFiles } from './locked-files.js';
 import { checkOwnName, DOT_DOT } from './paths.js';
 import { EXECUTE, isRoot, requireRemovable, requireRights, WRITE } from './permissions.js';
 
-export const MAX_TARGET_BYTES = 4095;
+const MAX_TARGET_BYTES = 4095;
 
 export interface Creation {
   readonly place: Place;
@@ -28,7 +28,7 @@ export interface Creation {
   readonly target?: Buffer;
   readonly rdev?: number;
   /** A regular file of that name will do, and gets the size in `attributes`. */
-  readonly reuse?: boolean;
+  readonly mayExist?: boolean;
   /** A regular file of that name will do if it was made with this verifier, and not used since. */
   readonly verifier?: Buffer;
 }
@@ -124,12 +124,12 @@ export class Namespace {
   }
 
   /** The file that already answers a create. Fails if the name is taken by one that does not. */
-  private existing(view: View, caller: Caller, { place, reuse, verifier }: Creation): Ino | undefined {
+  private existing(view: View, caller: Caller, { place, mayExist, verifier }: Creation): Ino | undefined {
     searchable(view, caller, place);
     const entry = view.entry(place.directory, place.name);
     if (!entry) return undefined;
     const repeated = verifier && view.bytes(keys.verifier(entry.ino))?.value.equals(verifier);
-    if (repeated || (reuse && isRegular(view.target(entry).value))) return entry.ino;
+    if (repeated || (mayExist && isRegular(view.target(entry).value))) return entry.ino;
     throw new FsError('EEXIST');
   }
 

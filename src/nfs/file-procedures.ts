@@ -1,19 +1,12 @@
 import { MAX_FILE_BYTES } from '../fs/attribute-rules.js';
-import { MAX_NAME_BYTES } from '../fs/paths.js';
 import { EXECUTE, READ, rightsOf, WRITE } from '../fs/permissions.js';
 import { FsError } from '../meta/fs-error.js';
-import { FileType, isDirectory, MAX_LINKS, typeOf, type Inode } from '../meta/inode.js';
-import { BLOCK_BYTES } from '../storage/blocks.js';
+import { FileType, isDirectory, typeOf, type Inode } from '../meta/inode.js';
 import { readNewAttributes, readTime } from './codec.js';
-import { ok, withAttributes, withChange, type Procedure } from './procedure.js';
-
-export const MOST_TRANSFER_BYTES = 1 << 20;
-const PREFERRED_LISTING_BYTES = 64 << 10;
+import { MOST_TRANSFER_BYTES, ok, withAttributes, withChange, type Procedure } from './procedure.js';
 
 const Stability = { unstable: 0, dataSync: 1, fileSync: 2 } as const;
 const Access = { read: 1, lookup: 2, modify: 4, extend: 8, delete: 16, execute: 32 } as const;
-/** Hard links, symlinks, the same limits everywhere, and times that can be set. */
-const PROPERTIES = 0x1 | 0x2 | 0x8 | 0x10;
 
 const SPECIAL_TYPES: readonly FileType[] = [FileType.block, FileType.character, FileType.socket, FileType.fifo];
 
@@ -73,7 +66,8 @@ export const read: Procedure = {
     const [offset, count] = [Math.min(args.uint64(), MAX_FILE_BYTES), Math.min(args.uint32(), MOST_TRANSFER_BYTES)];
     // Reads that wait for a stuck peer must not take the room of reads of other files.
     await fs.attributes.recall(ino);
-    const { data, inode } = await fs.reader.read(caller, ino, offset, count, await exchange.reserve(count));
+    const room = await exchange.reserve(count);
+    const { data, inode } = await fs.reader.read(caller, ino, offset, count, room?.alignedAtStart());
     const atEnd = offset + data.length >= inode.size;
     return ok((body) => body.optionalAttributes(inode).xdr.uint32(data.length).bool(atEnd).opaque(data));
   },
@@ -108,54 +102,4 @@ export const commit: Procedure = {
     return ok((body) => body.change(written).xdr.fixed(written.verifier));
   },
   failure: withChange,
-};
-
-export const fsstat: Procedure = {
-  effect: 'reads',
-  async run({ fs, ino }) {
-    const inode = await fs.attributes.get(ino);
-    const { totalBytes, freeBytes, usedFiles } = await fs.capacity();
-    // Files have no limit of their own, and a 32-bit statfs fails on a huge one. A block each is a fair guess.
-    const freeFiles = Math.max(1, Math.floor(freeBytes / BLOCK_BYTES));
-    return ok((body) => {
-      body.optionalAttributes(inode).xdr.uint64(totalBytes).uint64(freeBytes).uint64(freeBytes);
-      const unchangedSeconds = 0;
-      body.xdr
-        .uint64(usedFiles + freeFiles)
-        .uint64(freeFiles)
-        .uint64(freeFiles)
-        .uint32(unchangedSeconds);
-    });
-  },
-  failure: withAttributes,
-};
-
-export const fsinfo: Procedure = {
-  effect: 'reads',
-  async run({ fs, ino }) {
-    const inode = await fs.attributes.get(ino);
-    // The largest, the preferred, and the multiple: for reads, then for writes.
-    const transfers = [MOST_TRANSFER_BYTES, MOST_TRANSFER_BYTES, BLOCK_BYTES];
-    const timeStep = { seconds: 0, nanos: 1 };
-    return ok((body) => {
-      const { xdr } = body.optionalAttributes(inode);
-      for (const bytes of [...transfers, ...transfers, PREFERRED_LISTING_BYTES]) xdr.uint32(bytes);
-      xdr.uint64(MAX_FILE_BYTES).uint32(timeStep.seconds).uint32(timeStep.nanos).uint32(PROPERTIES);
-    });
-  },
-  failure: withAttributes,
-};
-
-export const pathconf: Procedure = {
-  effect: 'reads',
-  async run({ fs, ino }) {
-    const inode = await fs.attributes.get(ino);
-    const names = { refusesLong: true, onlyRootGivesAway: true, ignoresCase: false, keepsCase: true };
-    return ok((body) => {
-      const { xdr } = body.optionalAttributes(inode);
-      xdr.uint32(MAX_LINKS).uint32(MAX_NAME_BYTES);
-      xdr.bool(names.refusesLong).bool(names.onlyRootGivesAway).bool(names.ignoresCase).bool(names.keepsCase);
-    });
-  },
-  failure: withAttributes,
 };

@@ -4,9 +4,8 @@ import type { Name } from '../meta/keys.js';
 import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
 import { allOf } from '../runtime/waiting.js';
 import { ATTRIBUTES_BYTES } from './codec.js';
-import { MOST_TRANSFER_BYTES } from './file-procedures.js';
 import { HANDLE_BYTES } from './handles.js';
-import { ok, withAttributes, type Context, type Procedure } from './procedure.js';
+import { MOST_TRANSFER_BYTES, ok, withAttributes, type Context, type Procedure } from './procedure.js';
 import { NfsError, Status } from './status.js';
 
 /** Cookies never go bad, so there is nothing to verify. */

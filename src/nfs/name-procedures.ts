@@ -51,7 +51,7 @@ export const create = creating((args) => {
   const mode = args.choice(3);
   if (mode === CreateMode.exclusive)
     return { type: FileType.regular, attributes: {}, verifier: args.fixed(CREATE_VERIFIER_BYTES) };
-  return { type: FileType.regular, attributes: readNewAttributes(args), reuse: mode === CreateMode.unchecked };
+  return { type: FileType.regular, attributes: readNewAttributes(args), mayExist: mode === CreateMode.unchecked };
 });
 
 export const mkdir = creating((args) => ({ type: FileType.directory, attributes: readNewAttributes(args) }));
@@ -85,8 +85,8 @@ export const rmdir = removing('rmdir');
 
 export const rename: Procedure = {
   effect: 'changes-once',
-  async run({ fs, caller, ino, open }, args) {
-    const [from, to] = [readPlace(ino, args), readPlace(await open(readHandle(args)), args)];
+  async run({ fs, caller, ino, admitAnother }, args) {
+    const [from, to] = [readPlace(ino, args), readPlace(await admitAnother(readHandle(args)), args)];
     const changes = await fs.namespace.rename(caller, { from, to, replace: true });
     return ok((body) => body.change(changes.from).change(changes.to));
   },
@@ -95,8 +95,8 @@ export const rename: Procedure = {
 
 export const link: Procedure = {
   effect: 'changes-once',
-  async run({ fs, caller, ino, open }, args) {
-    const change = await fs.namespace.link(caller, ino, readPlace(await open(readHandle(args)), args));
+  async run({ fs, caller, ino, admitAnother }, args) {
+    const change = await fs.namespace.link(caller, ino, readPlace(await admitAnother(readHandle(args)), args));
     const inode = await fs.attributes.optional(ino);
     return ok((body) => body.optionalAttributes(inode).change(change));
   },

@@ -7,6 +7,7 @@ import { messageOf } from '../runtime/refusal.js';
 import { identify, type Admission, type Admitted } from './admission.js';
 import { readHandle } from './codec.js';
 import * as files from './file-procedures.js';
+import * as filesystem from './filesystem-procedures.js';
 import * as listings from './listing-procedures.js';
 import * as names from './name-procedures.js';
 import { Body, type Context, type Procedure, type Reply } from './procedure.js';
@@ -33,9 +34,9 @@ const PROCEDURES: Readonly<Record<string, Procedure>> = {
   link: names.link,
   readdir: listings.readdir,
   readdirplus: listings.readdirplus,
-  fsstat: files.fsstat,
-  fsinfo: files.fsinfo,
-  pathconf: files.pathconf,
+  fsstat: filesystem.fsstat,
+  fsinfo: filesystem.fsinfo,
+  pathconf: filesystem.pathconf,
   commit: files.commit,
 };
 
@@ -57,7 +58,7 @@ export class NfsProgram implements Program {
     this.fsid = Buffer.from(format.uuid.replaceAll('-', ''), 'hex').subarray(0, 8);
     const handler = (procedure: Procedure, index: number): Handler => {
       const handle: Handler = (call, xdr) => this.answer(procedure, index + 1, call, xdr);
-      return procedure === files.fsinfo
+      return procedure === filesystem.fsinfo
         ? (call, xdr) => onMount(call.exchange.peer).then(() => handle(call, xdr))
         : handle;
     };
@@ -97,7 +98,7 @@ export class NfsProgram implements Program {
       ino: admitted.ino,
       readOnly: admitted.rule.readOnly,
       writeHandle: (xdr, ino) => admission.handles.write(xdr, admitted.within.prefix, ino),
-      open: (handle) => admission.admitAnother(admitted, handle),
+      admitAnother: (handle) => admission.admitAnother(admitted, handle),
     };
   }
 }

@@ -5,6 +5,9 @@ import type { Ino } from '../meta/keys.js';
 import type { Exchange } from '../rpc/message.js';
 import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
 import { writeAttributes, writeChange, writeOptionalAttributes } from './codec.js';
+import { Status } from './status.js';
+
+export const MOST_TRANSFER_BYTES = 1 << 20;
 
 /** One admitted call. Every procedure's arguments start with a handle, and `ino` is that handle's. */
 export interface Context {
@@ -13,7 +16,7 @@ export interface Context {
   readonly ino: Ino;
   readonly readOnly: boolean;
   /** The inode of a second handle, which must be of the same export. */
-  readonly open: (handle: Buffer) => Promise<Ino>;
+  readonly admitAnother: (handle: Buffer) => Promise<Ino>;
   /** Room must be reserved before a reply of many bytes is made. */
   readonly exchange: Pick<Exchange, 'reserve'>;
   readonly writeHandle: (xdr: XdrWriter, ino: Ino) => void;
@@ -58,7 +61,7 @@ export interface Procedure {
   readonly failure: (body: Body, inode: Inode | undefined) => unknown;
 }
 
-export const ok = (write: Reply['write']): Reply => ({ status: 0, write });
+export const ok = (write: Reply['write']): Reply => ({ status: Status.ok, write });
 
 export const withAttributes: Procedure['failure'] = (body, inode) => body.optionalAttributes(inode);
 export const withChange: Procedure['failure'] = (body, inode) => body.change({ after: inode });

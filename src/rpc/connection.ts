@@ -4,8 +4,9 @@ import { crash, Ended, type Runtime } from '../runtime/runtime.js';
 import { deferred, type Deferred } from '../runtime/waiting.js';
 import { Backlog } from './backlog.js';
 import type { Budgets } from './budget.js';
+import { answer } from './dispatch.js';
 import type { Intake } from './intake.js';
-import { answer, type Exchange, type Peer, type Program } from './message.js';
+import type { Exchange, Peer, Program } from './message.js';
 import { Outbox } from './outbox.js';
 import { FramingError, RecordReader } from './record-marking.js';
 import { MOST_SMALL_BYTES, Room } from './room.js';
@@ -38,10 +39,9 @@ class TcpExchange implements Exchange {
     return this.connection.stalledSinceMs(this.arrivedMs);
   }
 
-  async reserve(bytes: number): Promise<Buffer | undefined> {
+  async reserve(bytes: number): Promise<Room | undefined> {
     if (bytes <= MOST_SMALL_BYTES) return undefined;
-    this.replyRoom = await this.connection.reserve(bytes);
-    return this.replyRoom.alignedAtStart();
+    return (this.replyRoom = await this.connection.reserve(bytes));
   }
 }
 

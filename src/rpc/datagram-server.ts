@@ -1,13 +1,13 @@
 import type { RemoteInfo, Socket } from 'node:dgram';
 import { once } from 'node:events';
-import { networkInterfaces } from 'node:os';
 import { formatAddress, type Address } from '../runtime/network.js';
 import { messageOf } from '../runtime/refusal.js';
 import { crash, Ended, inBackground, lifetimeWithin, type Lifetime, type Runtime } from '../runtime/runtime.js';
 import { repeat } from '../runtime/waiting.js';
-import { isLoopback, isWildcard } from './addresses.js';
+import { addressesUnder, isLoopback, isWildcard } from './addresses.js';
 import { CallFailed, datagramSocket, Line } from './client.js';
-import { answer, datagramOf, failedReply, isReply, xidOf, type Exchange, type Program } from './message.js';
+import { answer } from './dispatch.js';
+import { Accept, accepted, datagramOf, isReply, xidOf, type Exchange, type Program } from './message.js';
 import { FramingError } from './record-marking.js';
 import type { RpcServer } from './server.js';
 import type { XdrWriter } from './xdr.js';
@@ -77,7 +77,7 @@ export class DatagramServer {
 
   private async follow({ host, port }: Address): Promise<void> {
     try {
-      this.keepOnly(new Set(isWildcard(host) ? hostAddresses(host === '::') : [host]));
+      this.keepOnly(new Set(isWildcard(host) ? addressesUnder(host).map(({ address }) => address) : [host]));
     } catch (error) {
       this.warn({ host, port }, error);
     }
@@ -136,7 +136,7 @@ export class DatagramServer {
     try {
       const reply = await answer(this.lifetime, programs, exchange, record);
       const fits = datagramOf(reply).length <= MOST_DATAGRAM_BYTES;
-      this.send(local.host, fits ? reply : failedReply(xidOf(record)!), { host: address, port });
+      this.send(local.host, fits ? reply : accepted(xidOf(record)!, Accept.systemError), { host: address, port });
     } catch (error) {
       if (!(error instanceof FramingError || error instanceof Ended)) crash(error);
     }
@@ -147,12 +147,4 @@ export class DatagramServer {
   private send(from: string, message: XdrWriter, to: Address): void {
     this.sockets.get(from)?.send(datagramOf(message), to.port, to.host, ignore);
   }
-}
-
-function hostAddresses(withIPv6: boolean): string[] {
-  return Object.entries(networkInterfaces()).flatMap(([name, entries = []]) =>
-    entries
-      .filter(({ family }) => withIPv6 || family === 'IPv4')
-      .map(({ address, scopeid }) => (scopeid ? `${address}%${name}` : address)),
-  );
 }

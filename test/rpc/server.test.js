@@ -38,6 +38,10 @@ test("each fault in a call gets the protocol's own error, and the connection goe
     ['a name of 4 GiB', call({ procedure: 3, args: [opaque(root), 0xffff_ffff] }), accepted(4)],
     ['a boolean of 2', call({ procedure: 2, args: [opaque(root), 2, 0, 0, 0, 0, 0, 0, 0] }), accepted(4)],
     ['Kerberos', xdr(7, 0, 2, NFS, 3, 0, 6, 0, 0, 0), [7, 1, 1, 1, 1]],
+    ['a shorthand credential', xdr(7, 0, 2, NFS, 3, 0, 2, opaque('short'), 0, 0), [7, 1, 1, 1, 2]],
+    ['a credential of 401 bytes', xdr(7, 0, 2, NFS, 3, 0, 0, opaque(Buffer.alloc(401)), 0, 0), [7, 1, 1, 1, 1]],
+    ['a verifier of 401 bytes', xdr(7, 0, 2, NFS, 3, 0, 0, 0, 0, opaque(Buffer.alloc(401))), [7, 1, 1, 1, 3]],
+    ['no verifier', xdr(7, 0, 2, NFS, 3, 0, 0, 0), [7, 1, 1, 1, 3]],
     ['17 groups', call({ user: { ...ROOT, groups: Array(17).fill(1) } }), [7, 1, 1, 1, 1]],
   ];
   for (const [name, message, expected] of cases) assert.deepEqual(words(await tcp.call(message)), expected, name);
@@ -181,6 +185,22 @@ test('large replies are not made faster than the client reads them', async (t) =
   assert.equal((await replies).length, 100);
 });
 
+test('room for a reply takes no aligned buffer from others until it is asked for one', async (t) => {
+  const held = gate();
+  let reserved = 0;
+  const { tcp, flood } = await serveOne(t, async ({ xid, exchange }, reply) => {
+    const room = await exchange.reserve(70_000);
+    if (xid === 100) return void reply.bool(isAligned(room.alignedAtStart().subarray(0, 4096)));
+    reserved++;
+    await held.pass();
+  });
+  const replies = flood(100);
+  await eventually('more rooms than there are buffers', () => reserved === 100);
+  assert.equal(words(await tcp.call(callMessage({ xid: 100, program: 1, procedure: 0 }))).at(-1), 1);
+  held.open();
+  await replies;
+});
+
 const NULL_CALL = callMessage({ xid: 1, program: 1, procedure: 0 });
 const OTHER_CLIENT = { localAddress: '127.0.0.2' };
 
@@ -217,7 +237,7 @@ test('records that never end hold up only their own client, until their connecti
 test('unread replies on many connections are bounded together, and another client gets its own', async (t) => {
   let made = 0;
   const { port } = await serveOne(t, async ({ exchange }, reply) => {
-    reply.opaque(await exchange.reserve(1 << 20));
+    reply.opaque((await exchange.reserve(1 << 20)).alignedAtStart());
     made++;
   });
   const deaf = await inParallel(10, 10, () => open(t, port));

@@ -10,7 +10,8 @@ test("connections that stop within a call or a reply are closed, and their clien
   const server = new RpcServer(testRuntime(t));
   cleanup(t, () => server.close());
   let made = 0;
-  const large = async ({ exchange }, reply) => void (reply.opaque(await exchange.reserve(1 << 20)), made++);
+  const large = async ({ exchange }, reply) =>
+    void (reply.opaque((await exchange.reserve(1 << 20)).alignedAtStart()), made++);
   const procedures = [() => {}, large].map((handle) => ({ name: 'some', handle }));
   server.serve([{ name: 'one', number: 1, version: 3, procedures }]);
   const { port } = await server.listen({ host: '127.0.0.1', port: 0 });

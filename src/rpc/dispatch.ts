@@ -1,0 +1,49 @@
+import type { Runtime } from '../runtime/runtime.js';
+import { readCredential } from './credential.js';
+import { Accept, accepted, CALL, RPC_VERSION, unauthenticated, Unavailable, wrongRpcVersion } from './message.js';
+import type { Exchange, Program } from './message.js';
+import { FramingError } from './record-marking.js';
+import { XdrError, XdrReader, type XdrWriter } from './xdr.js';
+
+/** What the meter is told of a program or procedure that is not ours. */
+const UNKNOWN = 'unknown';
+
+/** Answers one record. The reply begins with room for its record mark. */
+export async function answer(
+  { clock, meter }: Runtime,
+  programs: readonly Program[],
+  exchange: Exchange,
+  record: Buffer,
+): Promise<XdrWriter> {
+  const args = new XdrReader(record);
+  if (record.length < 6 * 4) throw new FramingError('a record too short to be a call');
+  const xid = args.uint32();
+  if (args.uint32() !== CALL) throw new FramingError('a record that is not a call');
+  const [rpcVersion, number, version, index] = [args.uint32(), args.uint32(), args.uint32(), args.uint32()];
+  const program = programs.find((candidate) => candidate.number === number && candidate.version === version);
+  const procedure = program?.procedures[index];
+  const credential = readCredential(args);
+  let reply: XdrWriter;
+  if (rpcVersion !== RPC_VERSION) reply = wrongRpcVersion(xid);
+  else if (typeof credential === 'number') reply = unauthenticated(xid, credential);
+  else if (!procedure) reply = program ? accepted(xid, Accept.noProcedure) : noSuchProgram(xid, programs, number);
+  else {
+    try {
+      await procedure.handle({ exchange, xid, credential, args }, (reply = accepted(xid, Accept.success)));
+    } catch (error) {
+      if (!(error instanceof XdrError || error instanceof Unavailable)) throw error;
+      reply = accepted(xid, error instanceof XdrError ? Accept.garbageArguments : Accept.noProcedure);
+    }
+  }
+  const { name = UNKNOWN } = program ?? programs.find((other) => other.number === number) ?? {};
+  meter.answered(name, procedure?.name ?? UNKNOWN, clock.monotonicMs() - exchange.arrivedMs);
+  return reply;
+}
+
+function noSuchProgram(xid: number, programs: readonly Program[], number: number): XdrWriter {
+  const versions = programs.filter((program) => program.number === number).map(({ version }) => version);
+  if (versions.length === 0) return accepted(xid, Accept.noProgram);
+  return accepted(xid, Accept.wrongVersion)
+    .uint32(Math.min(...versions))
+    .uint32(Math.max(...versions));
+}
