@@ -76,7 +76,7 @@ export class SharedDevice {
 
   private attempt(transfer: () => Promise<void>, isFlush = false): Promise<void> {
     return transfer().catch((error: NodeJS.ErrnoException) => {
-      const isFull = error.code === 'ENOSPC' || error.code === 'EDQUOT';
+      const isFull = ['ENOSPC', 'EDQUOT', 'EFBIG'].includes(error.code ?? '');
       // A device that has been away, however briefly, may come back without what was in its cache.
       if (isFlush || !isFull) this.losses++;
       this.runtime.log.error({ cause: messageOf(error) }, 'the device failed');

@@ -30,15 +30,30 @@ const REFUSALS: Readonly<Record<number, string>> = {
   [Refused.shutdown]: 'the server is not ready',
 };
 
-/** The client's side of the fixed newstyle handshake. It asks for simple replies. */
+/** The client's side of the fixed newstyle handshake. It asks for simple replies, and closes the channel if it fails. */
 export async function enterExport(channel: Channel, { host, name, certificates }: NbdTarget): Promise<ExportInfo> {
-  const flags = await greet(channel);
-  if (certificates) {
-    await ask(channel, Option.startTls, []).catch((error: Error) => {
-      throw new Disconnected(`TLS was refused: ${error.message}`);
-    });
-    await channel.upgrade((plain) => secureAsClient(plain, host, certificates));
+  let isPastTls = false;
+  try {
+    const flags = await greet(channel);
+    if (certificates) {
+      await ask(channel, Option.startTls, []);
+      await channel.upgrade((plain) => secureAsClient(plain, host, certificates));
+    }
+    isPastTls = true;
+    return await chooseExport(channel, name, flags);
+  } catch (error) {
+    if (!(error instanceof OptionRefused)) {
+      channel.close();
+      throw error;
+    }
+    // Only a server that has broken the protocol may be left without a goodbye.
+    sendOption(channel, Option.abort, []);
+    channel.end();
+    throw isPastTls ? error : new Disconnected(`TLS was refused: ${error.message}`);
   }
+}
+
+async function chooseExport(channel: Channel, name: string, flags: number): Promise<ExportInfo> {
   const info: ExportInfo = {
     sizeBytes: 0,
     flags: 0,
@@ -51,8 +66,8 @@ export async function enterExport(channel: Channel, { host, name, certificates }
     await ask(channel, Option.go, [sized(Buffer.from(name)), ...wanted], (fields) => note(info, fields.u16(), fields));
   } catch (error) {
     if (!(error instanceof OptionRefused && error.reply === Refused.unsupported)) throw error;
-    channel.send([nbd.OPTION_MAGIC, u32(Option.exportName), sized(Buffer.from(name))]);
-    note(info, Info.export, new Fields(await channel.read(10 + (flags & Handshake.noZeroes ? 0 : nbd.PADDING_BYTES))));
+    sendOption(channel, Option.exportName, [Buffer.from(name)]);
+    note(info, Info.export, new Fields(await channel.read(10 + nbd.paddingBytes(flags))));
   }
   return info;
 }
@@ -68,8 +83,12 @@ async function greet(channel: Channel): Promise<number> {
   return flags;
 }
 
-async function ask(channel: Channel, option: number, data: Buffer[], onInfo?: (info: Fields) => void): Promise<void> {
+function sendOption(channel: Channel, option: number, data: readonly Buffer[]): void {
   channel.send([nbd.OPTION_MAGIC, u32(option), sized(...data)]);
+}
+
+async function ask(channel: Channel, option: number, data: Buffer[], onInfo?: (info: Fields) => void): Promise<void> {
+  sendOption(channel, option, data);
   for (;;) {
     const header = await channel.read(20);
     const [type, length] = [header.readUInt32BE(12), header.readUInt32BE(16)];
@@ -77,7 +96,8 @@ async function ask(channel: Channel, option: number, data: Buffer[], onInfo?: (i
     if (!isReply || length > nbd.MOST_OPTION_BYTES) throw new Disconnected('the server broke off the handshake');
     const reply = await channel.read(length);
     if (type === Reply.ack) return;
-    if (type === Reply.info) onInfo?.(new Fields(reply));
+    if (type === Reply.info)
+      onInfo?.(new Fields(reply, (flaw) => new Disconnected(`the server broke the protocol: ${flaw}`)));
     if (type < nbd.FIRST_REFUSAL) continue;
     const said = length > 0 ? ` (${printable(reply.toString('latin1'))})` : '';
     throw new OptionRefused(type, (REFUSALS[type] ?? 'the server refused') + said);

@@ -56,7 +56,9 @@ export class NbdClient {
   /** The connection closes when the runtime ends. */
   static async connect({ clock, signal }: Runtime, target: NbdTarget): Promise<NbdClient> {
     signal.throwIfAborted();
-    const { host, port } = target;
+    const { host, port, name } = target;
+    if (name.includes('\0') || Buffer.byteLength(name) > nbd.MOST_NAME_BYTES)
+      throw new Disconnected(`an export's name has no NUL, and at most ${nbd.MOST_NAME_BYTES} bytes`);
     const socket = connect({ ...SOCKET_OPTIONS, keepAliveInitialDelay: KEEP_ALIVE_MS, host, port });
     const channel = new Channel(socket);
     const giveUp = (why: string) => (): void => void socket.destroy(new Disconnected(why));
@@ -67,9 +69,6 @@ export class NbdClient {
     try {
       await once(socket, 'connect');
       return new NbdClient(channel, await enterExport(channel, target));
-    } catch (error) {
-      channel.close();
-      throw error;
     } finally {
       cancel();
     }
@@ -100,7 +99,10 @@ export class NbdClient {
   }
 
   private transfer(command: number, offset: number, data: Buffer): Promise<unknown> {
-    const { leastBlockBytes, mostPayloadBytes } = this.info;
+    const { sizeBytes, leastBlockBytes, mostPayloadBytes } = this.info;
+    // A server may hang up on such a request, which would then be sent again for ever.
+    if (offset + data.length > sizeBytes)
+      return Promise.reject(new NbdError(command === Command.write ? 'ENOSPC' : 'EINVAL', "past the export's end"));
     if (data.length <= mostPayloadBytes) return this.request(command, offset, data);
     const pieces = piecesOf(
       { offset: 0, length: data.length },

@@ -1,4 +1,4 @@
-import { OptionRefused, Refused } from './protocol.js';
+import { MOST_NAME_BYTES, OptionRefused, Refused } from './protocol.js';
 
 export function u16(value: number): Buffer {
   const field = Buffer.allocUnsafe(2);
@@ -28,9 +28,18 @@ export function sized(...parts: readonly Buffer[]): Buffer {
   return Buffer.concat([u32(whole.length), whole]);
 }
 
+/** Words for a person, as a string of the protocol: with no NUL, and cut between two characters if too long. */
+export function prose(text: string): Buffer {
+  const field = Buffer.allocUnsafe(Math.min(Buffer.byteLength(text), MOST_NAME_BYTES));
+  return field.subarray(0, field.write(text.replaceAll('\0', ' ')));
+}
+
 /** Reads the data of an option, or of a reply to one. */
 export class Fields {
-  constructor(private left: Buffer) {}
+  constructor(
+    private left: Buffer,
+    private readonly malformed = (flaw: string): Error => new OptionRefused(Refused.invalid, flaw),
+  ) {}
 
   u16(): number {
     return this.bytes(2).readUInt16BE();
@@ -60,11 +69,11 @@ export class Fields {
   }
 
   end(): void {
-    if (this.left.length > 0) throw new OptionRefused(Refused.invalid, 'a message has bytes after its last field');
+    if (this.left.length > 0) throw this.malformed('a message has bytes after its last field');
   }
 
   private bytes(count: number): Buffer {
-    if (count > this.left.length) throw new OptionRefused(Refused.invalid, 'a message ends inside a field');
+    if (count > this.left.length) throw this.malformed('a message ends inside a field');
     const bytes = this.left.subarray(0, count);
     this.left = this.left.subarray(count);
     return bytes;

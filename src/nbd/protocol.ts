@@ -3,6 +3,7 @@
 export const DEFAULT_PORT = 10_809;
 /** What either side may assume of the other. */
 export const MOST_PAYLOAD_BYTES = 32 << 20;
+/** Of an export's name, and of any other string. */
 export const MOST_NAME_BYTES = 4096;
 /** Ours: no option or reply to one needs more. */
 export const MOST_OPTION_BYTES = 65_536;
@@ -16,10 +17,10 @@ export const CHUNK_MAGIC = 0x668e_33ef;
 
 export const REQUEST_BYTES = 28;
 export const SIMPLE_REPLY_BYTES = 16;
-/** Follows the answer to `exportName`, unless both sides said `noZeroes`. */
-export const PADDING_BYTES = 124;
 
 export const Handshake = { fixedNewstyle: 1, noZeroes: 2 } as const;
+/** The zeros after the answer to `exportName`. */
+export const paddingBytes = (clientFlags: number): number => (clientFlags & Handshake.noZeroes ? 0 : 124);
 
 export const Option = {
   exportName: 1,

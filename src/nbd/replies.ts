@@ -1,5 +1,5 @@
 import type { Payload, Request } from './commands.js';
-import { u16, u32 } from './fields.js';
+import { prose, u16, u32 } from './fields.js';
 import * as nbd from './protocol.js';
 import { Chunk, Command, NbdError } from './protocol.js';
 
@@ -8,7 +8,7 @@ export function encodeReply(request: Request, outcome: Payload | NbdError | void
   const { cookie, command } = request;
   if (outcome instanceof NbdError) {
     if (!structured) return [simpleHeader(cookie, nbd.ERRNO[outcome.code])];
-    const message = Buffer.from(outcome.message);
+    const message = prose(outcome.message);
     return chunk(cookie, Chunk.error, [u32(nbd.ERRNO[outcome.code]), u16(message.length), message]);
   }
   if (structured && outcome) return chunk(cookie, outcome.chunk, [outcome.preface, ...outcome.parts]);

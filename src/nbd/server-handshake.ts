@@ -1,6 +1,6 @@
 import type { Certificates } from '../runtime/network.js';
 import type { Channel } from './channel.js';
-import { Fields, sized, u16, u32, u64 } from './fields.js';
+import { Fields, prose, sized, u16, u32, u64 } from './fields.js';
 import * as nbd from './protocol.js';
 import { Disconnected, ExportFlag, Handshake, Info, Option, OptionRefused, Refused, Reply } from './protocol.js';
 import { secureAsServer } from './tls.js';
@@ -18,7 +18,7 @@ export interface Terms {
 
 /** The server's side of the fixed newstyle handshake. With certificates, it does nothing before TLS has started. */
 export class ServerHandshake {
-  private noZeroes = false;
+  private clientFlags = 0;
   private secured = false;
   private structured = false;
   /** The export for which the client has chosen `base:allocation`. */
@@ -36,9 +36,8 @@ export class ServerHandshake {
   async run(): Promise<Terms | undefined> {
     const { channel } = this;
     channel.send([nbd.GREETING_MAGIC, nbd.OPTION_MAGIC, u16(HANDSHAKE_FLAGS)]);
-    const flags = (await channel.read(4)).readUInt32BE();
-    if (flags & ~HANDSHAKE_FLAGS) throw new Disconnected('it set unknown handshake flags');
-    this.noZeroes = (flags & Handshake.noZeroes) !== 0;
+    this.clientFlags = (await channel.read(4)).readUInt32BE();
+    if (this.clientFlags & ~HANDSHAKE_FLAGS) throw new Disconnected('it set unknown handshake flags');
     for (;;) {
       const data = await this.readOption();
       if (this.option === Option.abort) return void (await this.reply(Reply.ack));
@@ -49,7 +48,7 @@ export class ServerHandshake {
         if (!(error instanceof OptionRefused)) throw error;
         // That option has no way to fail.
         if (this.option === Option.exportName) throw new Disconnected(error.message);
-        await this.reply(error.reply, Buffer.from(error.message));
+        await this.reply(error.reply, prose(error.message));
       }
     }
   }
@@ -64,6 +63,9 @@ export class ServerHandshake {
   }
 
   private async answer(data: Fields): Promise<Terms | void> {
+    // Such a client may neither start TLS nor be told that it must.
+    if (this.certificates && !(this.clientFlags & Handshake.fixedNewstyle))
+      throw new OptionRefused(Refused.policy, 'this server requires TLS, and so the fixed newstyle handshake');
     if (this.option === Option.startTls) return this.startTls(data);
     if (this.certificates && !this.secured) throw new OptionRefused(Refused.tlsRequired, 'this server requires TLS');
     switch (this.option) {
@@ -99,7 +101,7 @@ export class ServerHandshake {
 
   private async enterByName(name: string): Promise<Terms> {
     const volume = await this.catalog.open(name, this.client);
-    this.channel.send([this.sizeAndFlags(volume), Buffer.alloc(this.noZeroes ? 0 : nbd.PADDING_BYTES)]);
+    this.channel.send([this.sizeAndFlags(volume), Buffer.alloc(nbd.paddingBytes(this.clientFlags))]);
     return this.termsOf(name, volume);
   }
 
@@ -112,7 +114,7 @@ export class ServerHandshake {
     await this.reply(Reply.info, u16(Info.export), this.sizeAndFlags(volume));
     await this.reply(Reply.info, u16(Info.blockSize), u32(1), u32(PREFERRED_BLOCK_BYTES), u32(nbd.MOST_PAYLOAD_BYTES));
     if (wanted.includes(Info.description))
-      await this.reply(Reply.info, u16(Info.description), Buffer.from(volume.description));
+      await this.reply(Reply.info, u16(Info.description), prose(volume.description));
     await this.reply(Reply.ack);
     if (this.option === Option.go) return this.termsOf(name, volume);
   }

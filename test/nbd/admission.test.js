@@ -2,9 +2,10 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { nbdServerOptions } from '#etcfs/cli/nbd-options.js';
 import { NbdServer } from '#etcfs/nbd/server.js';
+import { NbdError, OptionRefused, Refused } from '#etcfs/nbd/protocol.js';
 import { makeCertificates } from '../support/certificates.js';
 import { testRuntime } from '../support/in-process.js';
-import { RawNbd, STARTTLS } from '../support/nbd.js';
+import { ABORT, be, GO, INFO, LIST, RawNbd, READ, STARTTLS, string } from '../support/nbd.js';
 import { cleanup, inParallel } from '../support/system.js';
 
 const LISTEN = { host: '127.0.0.1', port: 0 };
@@ -12,7 +13,7 @@ const LISTEN = { host: '127.0.0.1', port: 0 };
 /** Its timers fire only when the test says so. */
 async function startServer(t, flags = {}) {
   const timers = [];
-  const clock = { after: (ms, fire) => (timers.push({ ms, fire }), () => {}) };
+  const clock = { monotonicMs: () => 0, after: (ms, fire) => (timers.push({ ms, fire }), () => {}) };
   const server = new NbdServer({ ...testRuntime(t), clock }, nbdServerOptions(LISTEN, flags));
   cleanup(t, () => server.close());
   server.serve({ names: [] });
@@ -36,6 +37,31 @@ test('a handshake ends after 30 s, or when the server stops, even in the middle 
   await assert.rejects(slow.take(1), /closed/);
   await server.drain();
   await assert.rejects(stopped.take(1), /closed/);
+});
+
+test('a client without fixed newstyle is neither offered TLS nor served without it', async (t) => {
+  const path = makeCertificates(t);
+  const { port } = await startServer(t, { nbdCert: path('server.crt'), nbdKey: path('server.key') });
+  const client = await RawNbd.greet(t, port, { flags: 0 });
+  for (const [expected, ...option] of [
+    ['POLICY', STARTTLS],
+    ['POLICY', LIST],
+    ['POLICY', GO, string(''), be(2, 0)],
+    ['ACK', ABORT],
+  ])
+    assert.equal((await client.option(...option))[0].type, expected);
+});
+
+test('a description, a refusal and an error have no NUL, and end on a character within 4,096 bytes', async (t) => {
+  const [said, sent] = [`\0${'é'.repeat(40_000)}`, ` ${'é'.repeat(2047)}`];
+  const { server, port } = await startServer(t);
+  const volume = { sizeBytes: 1, description: said, read: () => Promise.reject(new NbdError('EIO', said)), close() {} };
+  server.serve({ open: async (name) => (name ? Promise.reject(new OptionRefused(Refused.unknown, said)) : volume) });
+  const client = await RawNbd.greet(t, port);
+  const description = (await client.option(INFO, string(''), be(2, 1), be(2, 2))).at(-2).data.subarray(2);
+  const [refusal] = await client.option(GO, string('other'), be(2, 0));
+  const error = (await (await RawNbd.open(t, port)).request(READ, 0, 1)).data.subarray(2);
+  assert.deepEqual([description, refusal.data, error].map(String), [sent, sent, sent]);
 });
 
 test('the connection after 2,048 is refused', async (t) => {

@@ -108,7 +108,8 @@ for (const structured of [false, true]) {
       ['EINVAL', STATUS, 0, SIZE + 1],
       ['EINVAL', STATUS, 0, 0],
       [structured ? 'OK' : 'EINVAL', STATUS, 0, SIZE],
-      ['EOVERFLOW', READ, 0, 32 * MIB + 1],
+      [structured ? 'EOVERFLOW' : 'EINVAL', READ, 0, 32 * MIB + 1],
+      [structured ? 'OK' : 'EINVAL', READ, 0, 1, nbd.DF],
       ['EINVAL', 5, 0, 1],
       ['EINVAL', 0xffff],
       ['EINVAL', READ, 0, 1, nbd.NO_HOLE],
@@ -192,8 +193,10 @@ test('after the device has lost writes, the next flush of every connection fails
   assert.deepEqual(await Promise.all([one.status(FLUSH), one.status(FLUSH)]), ['EIO', 'EIO']);
   assert.deepEqual([await one.status(FLUSH), ...(await flushes(other))], ['OK', 'EIO', 'OK']);
 
-  deviceTaps.write = failing('ENOSPC');
-  assert.deepEqual([await one.status(WRITE, 0, Buffer.alloc(4096)), await one.status(FLUSH)], ['ENOSPC', 'OK']);
+  for (const code of ['ENOSPC', 'EDQUOT', 'EFBIG']) {
+    deviceTaps.write = failing(code);
+    assert.deepEqual([await one.status(WRITE, 0, Buffer.alloc(4096)), await one.status(FLUSH)], ['ENOSPC', 'OK']);
+  }
   deviceTaps.write = failing('EIO');
   assert.equal(await one.status(WRITE, 0, Buffer.alloc(4096)), 'EIO');
   assert.deepEqual(await flushes(await RawNbd.open(t, port)), ['EIO', 'OK'], 'nobody had been told of that loss');
