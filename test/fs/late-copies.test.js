@@ -45,7 +45,7 @@ test('a create that was refused leaves no file when the name is free again', asy
 for (const attributes of [{}, { size: 0 }]) {
   test(`a create with ${JSON.stringify(attributes)} that found its file does not bring it back`, async () => {
     const name = `reused${Object.keys(attributes)}`;
-    const answers = await race(name, creating(name, { reuse: true, attributes }), ...nameComesAndGoes(name));
+    const answers = await race(name, creating(name, { mayExist: true, attributes }), ...nameComesAndGoes(name));
     assert.deepEqual([answers, await exists(name)], [['OK', 'OK'], false]);
   });
 }
