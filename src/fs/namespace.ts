@@ -10,7 +10,7 @@ import { planCreate, planLink, type Place } from '../meta/plans/create.js';
 import { entryAt, planRmdir, planUnlink, type Remover } from '../meta/plans/remove.js';
 import { planRename, type Rename } from '../meta/plans/rename.js';
 import type { Answerable, Store } from '../meta/store.js';
-import { RangeLock } from '../runtime/range-lock.js';
+import { Queues } from '../runtime/queues.js';
 import { inodeFor, type NewAttributes } from './attribute-rules.js';
 import type { Attributes } from './attributes.js';
 import type { Caller, Change } from './caller.js';
@@ -43,7 +43,7 @@ export class Namespace {
   private readonly numbers: InodeNumbers;
   private readonly remover: Remover;
   /** By directory. Every mkdir and rmdir rewrites its parent, so side by side all but one would have to retry. */
-  private readonly linkCounts = new RangeLock();
+  private readonly linkCounts = new Queues<Ino>();
 
   constructor(
     private readonly store: Store,
@@ -69,7 +69,7 @@ export class Namespace {
     const { result, plan, changes } = await (type === FileType.regular
       ? this.files.createLocked(ino, commit)
       : type === FileType.directory
-        ? this.inTurn(place, () => commit(NO_CHANGE))
+        ? this.linkCounts.run(place.directory, () => commit(NO_CHANGE))
         : commit(NO_CHANGE));
     if (plan && result !== ino && attributes.size !== undefined) {
       await this.attributes.set(caller, { ino: result, wanted: { size: attributes.size, mtime: 'now' } });
@@ -96,7 +96,7 @@ export class Namespace {
 
   async rmdir(caller: Caller, place: Place): Promise<Change> {
     checkOwnName(place.name, place.name === DOT_DOT ? 'EEXIST' : 'EINVAL');
-    return this.inTurn(place, () => this.remove(caller, place, planRmdir));
+    return this.linkCounts.run(place.directory, () => this.remove(caller, place, planRmdir));
   }
 
   async rename(caller: Caller, rename: Rename): Promise<{ from: Change; to: Change }> {
@@ -149,10 +149,6 @@ export class Namespace {
       { inode: changed(inode, { rdev, size: target?.length }), target, verifier },
       timestamps,
     );
-  }
-
-  private inTurn<T>({ directory }: Place, work: () => Promise<T>): Promise<T> {
-    return this.linkCounts.during(directory, directory + 1, work);
   }
 }
 

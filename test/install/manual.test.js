@@ -53,3 +53,13 @@ test("each command's section of the manual lists the flags of its --help, and no
     assert.deepEqual(captures(firstCells, /`(--[\w-]+)/g).sort(), shown.sort(), command.name());
   }
 });
+
+test('each test that the page of promises cites is there, under that name', () => {
+  const rows = [...read('docs/promises.md').matchAll(/^\| `(.+)` \| (.+) \|$/gm)].map(([, ...cells]) => cells);
+  assert(rows.length > 20);
+  const names = (file) => captures(read(`test/${file}`), /^\s*test\((.*)/gm);
+  assert.deepEqual(
+    rows.filter(([file, words]) => !names(file).some((name) => name.includes(words))),
+    [],
+  );
+});
