@@ -14,6 +14,7 @@ import type {
 } from './etcd.js';
 import { DeadlineExceeded } from './grpc.js';
 import { Member, type EtcdAccess } from './member.js';
+import { PROBE } from './requests.js';
 import { COMPACT, GRANT, KEEP_ALIVE, RANGE, REVOKE, STATUS, TXN, WATCH, type WatchResponse } from './wire.js';
 
 /** Short, to leave a silent member quickly. It doubles while calls run out of time, so a slow etcd still works. */
@@ -30,8 +31,6 @@ const FAULTS: readonly (readonly [RegExp, EtcdFault])[] = [
   [/requested lease not found/, 'no-lease'],
   [/too many operations|request is too large|duplicate key given|received message larger than max/, 'invalid'],
 ];
-
-const PROBE: Get = { op: 'get', key: '\0' };
 
 export interface MemberHealth {
   readonly endpoint: string;
@@ -61,6 +60,9 @@ export class EtcdClient implements Etcd {
   }
 
   txn(request: Txn): Promise<TxnResult> {
+    // etcd decides a transaction with no operations from the member's own copy, however stale that is.
+    if (request.success.length === 0 && request.failure.length === 0)
+      return this.txn({ ...request, failure: [PROBE] }).then((result) => ({ ...result, results: [] }));
     return this.call((member, timeoutMs) => member.unary(TXN, request, timeoutMs));
   }
 

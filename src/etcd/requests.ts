@@ -1,6 +1,8 @@
 import type { Check, Delete, Get, Key, KeyRange, LeaseId, Operation, Put, Revision, Txn } from './etcd.js';
 
 export const EVERY_KEY: KeyRange = { key: '\0', end: '\0' };
+/** The cheapest read, for its revision or its failure. */
+export const PROBE: Get = { op: 'get', key: '\0' };
 
 /** Every key under `prefix`, which ends in a separator. */
 export function under(prefix: Key): Required<KeyRange> {

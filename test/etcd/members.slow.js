@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { EVERY_KEY } from '#etcfs/etcd/requests.js';
+import { EVERY_KEY, present, txn } from '#etcfs/etcd/requests.js';
 import { makeCertificates } from '../support/certificates.js';
 import { ETCFS, startCluster } from '../support/cluster.js';
 import { startEtcd } from '../support/etcd.js';
@@ -83,6 +83,18 @@ test('a member cut off from the others ends its watches and fails its reads, and
   for (const { process } of others) process.signal('SIGSTOP');
   await assert.rejects(watch, /no leader/);
   await assert.rejects(client.get({ op: 'get', key: 'head' }), /no leader/);
+});
+
+test('a member that is cut off, and does not know it yet, decides no comparison alone', async (t) => {
+  const etcd = await startEtcd(t, { size: 3 });
+  await etcd.raw.plant({});
+  const alone = await etcd.leader();
+  const client = etcdClient(t, { endpoints: [alone.url] });
+  const compare = (key) => client.txn(txn([present(key)], []));
+  assert.deepEqual([(await compare('head')).succeeded, (await compare('none')).results], [true, []]);
+  for (const member of etcd.members) if (member !== alone) member.process.signal('SIGSTOP');
+  await sleep(50);
+  await assert.rejects(compare('head'), { fault: 'unsure' });
 });
 
 test('a call that needs longer than the first deadline gets it, also between quick calls', async (t) => {
