@@ -69,7 +69,9 @@ export class EtcdClient implements Etcd {
   watch(request: WatchRequest, deliver: (events: readonly WatchEvent[]) => void, signal: AbortSignal): Promise<never> {
     return this.call(async (member, timeoutMs) => {
       // A watch has no deadline, and etcd 3.4 refuses one with a stale token as if the user had no permission.
-      await member.unaryWithFreshLogin(RANGE, PROBE, timeoutMs);
+      const { revision } = await member.unaryWithFreshLogin(RANGE, PROBE, timeoutMs);
+      // etcd would take the watch, and say nothing until it got there.
+      if (revision < request.from) throw new EtcdError('rewound', `etcd is back at revision ${revision}`);
       const stream = new AbortController();
       const abandon = (): void => stream.abort(new EtcdError('unsure', 'the watch was abandoned'));
       const receive = ({ events, isCompacted, cancelled }: WatchResponse): void => {

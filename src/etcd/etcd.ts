@@ -85,9 +85,10 @@ export interface WatchRequest extends KeyRange {
 /**
  * - `unsure`: the request may have been applied, or may still be. Even "out of space" can follow a commit.
  * - `compacted`: the revision asked for is gone.
+ * - `rewound`: a watch was to start at a revision that etcd has not reached, as after a restore from a snapshot.
  * - `no-lease`, `invalid`: this copy of the request was not applied.
  */
-export type EtcdFault = 'unsure' | 'compacted' | 'no-lease' | 'invalid';
+export type EtcdFault = 'unsure' | 'compacted' | 'rewound' | 'no-lease' | 'invalid';
 
 export class EtcdError extends Error {
   constructor(
@@ -106,7 +107,10 @@ export function isFault(error: unknown, fault: EtcdFault): error is EtcdError {
 export interface Etcd {
   get(request: Get): Promise<Page>;
   txn(request: Txn): Promise<TxnResult>;
-  /** Delivers whole revisions in order, until the stream breaks or `signal` aborts. */
+  /**
+   * Delivers whole revisions in order, until the stream breaks or `signal` aborts. `from` must have been reached.
+   * Older releases lose events when compaction meets a backlog, which `Feed` makes up for.
+   */
   watch(request: WatchRequest, deliver: (events: readonly WatchEvent[]) => void, signal: AbortSignal): Promise<never>;
   grantLease(ttlSeconds: number): Promise<LeaseId>;
   /** False if the lease is gone. */

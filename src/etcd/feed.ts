@@ -1,28 +1,27 @@
-import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { inBackground, lifetimeWithin, type Lifetime, type Runtime } from '../runtime/runtime.js';
 import { backOff, deferred, type Deferred } from '../runtime/waiting.js';
-import { ABSENT, EtcdError, isFault, type Etcd, type KeyRange, type Revision, type WatchEvent } from './etcd.js';
+import { ABSENT, EtcdError, isFault, type Etcd, type EtcdFault, type Revision, type WatchEvent } from './etcd.js';
+import { EVERY_KEY, PROBE } from './requests.js';
 
-/** Keeps a copy of some of etcd's keys. */
-export interface Mirror {
-  readonly range: KeyRange;
-  /** Starts over, and returns the revision that the copy now shows. */
-  reload(): Promise<Revision>;
-  /** Takes all the events of one revision. */
-  apply(events: readonly WatchEvent[], revision: Revision): void;
-}
+type Events = readonly WatchEvent[];
 
-/** Feeds a mirror from one watch: every revision, whole, once and in order, across broken streams. */
+/** Feeds a copy of etcd from one watch of every key: each revision, whole, once and in order, across broken streams. */
 export class Feed {
   private applied = ABSENT;
   private readonly waiting = new Map<Revision, Deferred<void>>();
 
   constructor(
-    private readonly runtime: Runtime,
+    private readonly run: Lifetime,
     private readonly etcd: Etcd,
-    private readonly mirror: Mirror,
+    private readonly copy: {
+      /** Starts over, and returns the revision that the copy now shows. */
+      reload(): Promise<Revision>;
+      /** Takes all the events of one revision. */
+      apply(events: Events, revision: Revision): void;
+    },
   ) {
-    runtime.signal.addEventListener('abort', () => {
-      for (const waiter of this.waiting.values()) waiter.reject(runtime.signal.reason);
+    run.signal.addEventListener('abort', () => {
+      for (const waiter of this.waiting.values()) waiter.reject(run.signal.reason);
       this.waiting.clear();
     });
   }
@@ -32,9 +31,9 @@ export class Feed {
     inBackground(this.follow());
   }
 
-  /** Waits until the mirror shows `revision`, which must have changed a key in its range. */
+  /** Waits until the copy shows `revision`. */
   async reached(revision: Revision): Promise<void> {
-    this.runtime.signal.throwIfAborted();
+    this.run.signal.throwIfAborted();
     if (revision <= this.applied) return;
     const waiter = this.waiting.get(revision) ?? deferred();
     this.waiting.set(revision, waiter);
@@ -44,45 +43,76 @@ export class Feed {
   private async reload(): Promise<void> {
     for (let attempt = 0; ; attempt++) {
       try {
-        return this.advance(await this.mirror.reload());
+        return this.advance(await this.copy.reload());
       } catch (error) {
         if (!isFault(error, 'compacted')) throw error;
-        await backOff(this.runtime, attempt);
+        await backOff(this.run, attempt);
       }
     }
   }
 
-  private async follow(): Promise<never> {
+  private async follow(): Promise<void> {
     for (let failures = 0; ; failures++) {
       const before = this.applied;
-      const whole = await this.watch();
-      await backOff(this.runtime, this.applied === before ? failures : (failures = 0));
-      if (whole) continue;
-      this.runtime.log.warn('etcd was compacted past a watch; reloading');
+      const fault = await this.watch();
+      // Revisions will be given out a second time, so no comparison that this run makes can be trusted.
+      if (fault === 'rewound') return this.run.end('etcd has gone back to an earlier revision');
+      await backOff(this.run, this.applied === before ? failures : (failures = 0));
+      if (fault !== 'compacted') continue;
+      this.run.log.warn('etcd was compacted past a watch; reloading');
       await this.reload();
     }
   }
 
-  /** Follows one stream to its end. False means that the history to resume from is gone. */
-  private async watch(): Promise<boolean> {
-    const { range } = this.mirror;
-    const { signal } = this.runtime;
+  /** Follows one stream, and returns why it ended. */
+  private async watch(): Promise<EtcdFault> {
+    const stream = lifetimeWithin(this.run);
+    const held: Events[] = [];
     try {
-      // Not `applied + 1`: before 3.4.36, a watch that starts at the compaction revision misses its deletes.
-      return await this.etcd.watch({ ...range, from: this.applied }, (events) => this.apply(events), signal);
+      return await new Promise<never>((_, reject) => {
+        const deliver = (events: Events): void => {
+          if (held.length === 0 && this.isNext(events)) this.apply(events);
+          else if (held.push(events) === 1) this.release(held, stream).catch(reject);
+        };
+        // Not `applied + 1`, which could be the revision that etcd was compacted to.
+        this.etcd.watch({ ...EVERY_KEY, from: this.applied }, deliver, stream.signal).catch(reject);
+      });
     } catch (error) {
-      signal.throwIfAborted();
+      this.run.signal.throwIfAborted();
       if (!(error instanceof EtcdError)) throw error;
-      return error.fault !== 'compacted';
+      return error.fault;
+    } finally {
+      stream.end('its watch has ended');
     }
   }
 
-  private apply(events: readonly WatchEvent[]): void {
+  /** False for a backlog, and for whatever leaves a gap. */
+  private isNext(events: Events): boolean {
+    return events.length === 0 || events[0]!.revision <= this.applied || events.at(-1)!.revision === this.applied + 1;
+  }
+
+  /**
+   * A watch that has fallen behind is served from history. Before 3.4.36 and 3.5.18, etcd leaves out the deletes of
+   * the revision that it was compacted to, and before 3.4.31 and 3.5.13 it may skip all that is older, without a word.
+   * So a backlog counts only if, once it is here, etcd can still read the revision before it.
+   */
+  private async release(held: Events[], stream: Runtime): Promise<void> {
+    for (let vouchedFor = 0; held.length > 0; vouchedFor--) {
+      if (vouchedFor <= 0 && !this.isNext(held[0]!)) {
+        vouchedFor = held.length;
+        await this.etcd.get({ ...PROBE, revision: this.applied });
+        stream.signal.throwIfAborted();
+      }
+      this.apply(held.shift()!);
+    }
+  }
+
+  private apply(events: Events): void {
     for (let start = 0, end = 0; start < events.length; start = end) {
       const { revision } = events[start]!;
       while (events[end]?.revision === revision) end++;
       if (revision <= this.applied) continue;
-      this.mirror.apply(events.slice(start, end), revision);
+      this.copy.apply(events.slice(start, end), revision);
       this.advance(revision);
     }
   }

@@ -9,9 +9,9 @@ import {
 } from '../../etcd/etcd.js';
 import { Feed } from '../../etcd/feed.js';
 import { patiently, scan } from '../../etcd/patience.js';
-import { EVERY_KEY, get, getUnder, under } from '../../etcd/requests.js';
+import { get, getUnder, under } from '../../etcd/requests.js';
 import { Rounds } from '../../runtime/rounds.js';
-import type { Runtime } from '../../runtime/runtime.js';
+import type { Lifetime } from '../../runtime/runtime.js';
 import { backOff } from '../../runtime/waiting.js';
 import type { Span } from '../../storage/spans.js';
 import { grown, type Format } from '../format.js';
@@ -80,7 +80,7 @@ export class Cache {
   private shown = ABSENT;
 
   constructor(
-    private readonly runtime: Runtime,
+    private readonly runtime: Lifetime,
     private readonly etcd: Etcd,
     format: Format,
     limits: CacheLimits,
@@ -100,7 +100,6 @@ export class Cache {
       throw new Miss(Promise.resolve());
     });
     this.feed = new Feed(runtime, etcd, {
-      range: EVERY_KEY,
       reload: () => this.reload(),
       apply: (events, at) => this.apply(events, at),
     });
