@@ -1,5 +1,5 @@
 import { messageOf } from '../runtime/refusal.js';
-import { EtcdError, isFault } from './etcd.js';
+import { EtcdError, isDenied, isFault } from './etcd.js';
 import type {
   Etcd,
   EtcdFault,
@@ -156,8 +156,9 @@ export class EtcdClient implements Etcd {
           untilMs: performance.now() + RAISED_FOR_MS,
         };
       }
-      if (fault === 'unsure' && this.current === current) this.leaveMember();
-      throw new EtcdError(fault, message);
+      const failure = new EtcdError(fault, message);
+      if (fault === 'unsure' && !isDenied(failure) && this.current === current) this.leaveMember();
+      throw failure;
     }
   }
 

@@ -1,4 +1,4 @@
-import { ABSENT, EtcdError, isFault, type Etcd, type LeaseId, type Revision } from '../etcd/etcd.js';
+import { ABSENT, EtcdError, isDenied, isFault, type Etcd, type LeaseId, type Revision } from '../etcd/etcd.js';
 import { put, txn } from '../etcd/requests.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { repeat } from '../runtime/waiting.js';
@@ -39,7 +39,8 @@ export class History {
   /** Oldest first, one for each check. */
   private readonly samples: { readonly atMs: number; readonly revision: Revision }[] = [];
   private compacted = { atMs: -Infinity, revision: ABSENT };
-  private full = false;
+  private usedBytes = 0;
+  private hasBeenDenied = false;
 
   constructor(
     private readonly runtime: Runtime,
@@ -52,7 +53,7 @@ export class History {
 
   /** Called before anything that adds names or data. */
   requireRoom(): void {
-    if (this.full) throw new FsError('ENOSPC');
+    if (this.isFull) throw new FsError('ENOSPC');
   }
 
   keep(): Promise<never> {
@@ -60,32 +61,46 @@ export class History {
   }
 
   async check(): Promise<void> {
-    const { clock, log } = this.runtime;
-    const nowMs = clock.monotonicMs();
+    const nowMs = this.runtime.clock.monotonicMs();
     this.samples.push({ atMs: nowMs, revision: this.cache.revision });
     while (nowMs - (this.samples[1]?.atMs ?? nowMs) >= AT_EASE.keptMs) this.samples.shift();
-    try {
-      const usedBytes = await this.etcd.usedBytes();
-      const full = isNearlyFull(usedBytes, this.quotaBytes);
-      if (full && !this.full)
-        log.error({ usedBytes, quotaBytes: this.quotaBytes }, 'etcd is nearly full; refusing new names and data');
-      this.full = full;
-      const { keptMs, everyMs } = usedBytes >= this.quotaBytes * PRESSED_SHARE ? PRESSED : AT_EASE;
-      if (this.isInCharge()) await this.compact(keptMs, everyMs * Math.max(1, usedBytes / INTERVAL_BYTES));
-    } catch (error) {
-      // A peer compacted further, or etcd is away. The next check tries again.
-      if (!(error instanceof EtcdError)) throw error;
-    }
+    await this.measure().catch((error: unknown) => this.excuse(error));
+    if (this.isInCharge()) await this.compact().catch((error: unknown) => this.excuse(error));
   }
 
-  private async compact(keptMs: number, everyMs: number): Promise<void> {
+  private get isFull(): boolean {
+    return isNearlyFull(this.usedBytes, this.quotaBytes);
+  }
+
+  private async measure(): Promise<void> {
+    const { isFull: wasFull, quotaBytes } = this;
+    const usedBytes = (this.usedBytes = await this.etcd.usedBytes());
+    if (this.isFull && !wasFull)
+      this.runtime.log.error({ usedBytes, quotaBytes }, 'etcd is nearly full; refusing new names and data');
+  }
+
+  private async compact(): Promise<void> {
+    const { keptMs, everyMs } = this.usedBytes >= this.quotaBytes * PRESSED_SHARE ? PRESSED : AT_EASE;
     const nowMs = this.runtime.clock.monotonicMs();
-    if (nowMs - this.compacted.atMs < everyMs) return;
+    if (nowMs - this.compacted.atMs < everyMs * Math.max(1, this.usedBytes / INTERVAL_BYTES)) return;
     const old = this.samples.findLast(({ atMs }) => nowMs - atMs >= keptMs);
     const scans = this.cache.table(SCANS).all();
     const revision = Math.min(old?.revision ?? ABSENT, ...scans.map((held) => held.revision)) as Revision;
     if (revision <= this.compacted.revision) return;
+    try {
+      await this.etcd.compact(revision);
+    } catch (error) {
+      // A peer has compacted as far, or an earlier try did.
+      if (!isFault(error, 'compacted')) throw error;
+    }
     this.compacted = { atMs: nowMs, revision };
-    await this.etcd.compact(revision);
+  }
+
+  /** The next check tries again. Newer releases of etcd keep compaction, and some their size, for the root role. */
+  private excuse(error: unknown): void {
+    if (!(error instanceof EtcdError)) throw error;
+    if (!isDenied(error) || this.hasBeenDenied) return;
+    this.hasBeenDenied = true;
+    this.runtime.log.error({ cause: error.message }, 'etcd will fill up unless this user is given its root role');
   }
 }

@@ -161,6 +161,16 @@ test('a stale token is replaced once for all calls, and a transaction is not res
   assert.deepEqual(calls, ['Txn', 'Authenticate', 'Range']);
 });
 
+test('a member is left when it fails, and not when it denies the user something', async (t) => {
+  const refusals = ['etcdserver: permission denied', 'auth: permission denied', 'etcdserver: too many requests'];
+  const first = await serve(t, (stream) => refuse(stream, 2, refusals.shift()));
+  const second = await serve(t, (stream) => answer(stream));
+  const client = clientOf(t, undefined, { endpoints: [first, second].map(({ port }) => `http://127.0.0.1:${port}`) });
+  while (refusals.length > 0) await assert.rejects(client.compact(1), { fault: 'unsure' });
+  await client.compact(1);
+  assert.deepEqual([first.calls.length, second.calls.length], [3, 1]);
+});
+
 test('a watch delivers nothing after its abort, even from the same chunk', async (t) => {
   const three = Buffer.concat([0, 1, 2].map(() => frame(Buffer.alloc(0))));
   const { client } = await serve(t, (stream, name) =>
