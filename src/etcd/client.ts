@@ -97,7 +97,8 @@ export class EtcdClient implements Etcd {
 
   /** etcd's method is a stream, which it ends after the answer if the request is the last. */
   renewLease(lease: LeaseId, timeoutMs: number): Promise<boolean> {
-    return this.call((member) => member.unaryWithFreshLogin(KEEP_ALIVE, lease, timeoutMs));
+    // A login may take longer than a lease can wait for a silent member.
+    return this.call((member) => within(timeoutMs, member.unaryWithFreshLogin(KEEP_ALIVE, lease, timeoutMs)));
   }
 
   async revokeLease(lease: LeaseId): Promise<void> {
@@ -167,4 +168,11 @@ export class EtcdClient implements Etcd {
     this.current = (this.current + 1) % this.members.length;
     for (const abandon of this.onLeavingMember) abandon();
   }
+}
+
+function within<T>(timeoutMs: number, call: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(() => reject(new DeadlineExceeded('deadline exceeded')), timeoutMs);
+    void call.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
 }

@@ -6,8 +6,9 @@ import { AUTHENTICATE, type Login, type Method } from './wire.js';
 const LOGIN_TIMEOUT_MS = 4000;
 /** The least time between two attempts to connect. Meanwhile calls fail at once, so another member gets its turn. */
 const RECONNECT_MS = 100;
-/** The token has expired, the member has restarted, or users and roles have changed since the login. */
-const STALE_TOKEN = /invalid auth token|revision (of auth store|in header) is old/;
+/** The token has expired, or since the login users and roles have changed, or logins were turned on or off. */
+const STALE_TOKEN = /invalid auth token|revision (of auth store|in header) is old|user name is empty/;
+const NO_LOGIN_NEEDED = /authentication is not enabled/;
 
 export interface EtcdAccess {
   readonly endpoints: readonly string[];
@@ -88,20 +89,30 @@ export class Member {
 
   private withPass<T>(send: (pass: Pass) => Promise<T>): Promise<T> {
     if (!this.login) return send(this.anonymous);
+    // A token names a place in etcd's log. A member that was rebuilt would hold each call until it got that far.
+    if (!this.sessions[0]?.takesCalls) this.loggedIn = undefined;
     const loggedIn = (this.loggedIn ??= this.logIn(this.login));
     const logOut = (error: unknown): never => {
       if (this.loggedIn === loggedIn) this.loggedIn = undefined;
       throw error;
     };
-    return loggedIn.then(send, logOut).catch((error: unknown) => {
-      if (STALE_TOKEN.test(messageOf(error))) logOut(error);
-      throw error;
-    });
+    const sendWith = (pass: Pass): Promise<T> =>
+      send(pass).catch((error: unknown) => {
+        // With no token, etcd goes by the name in a client certificate, and may refuse that in other words.
+        if (pass === this.anonymous || STALE_TOKEN.test(messageOf(error))) logOut(error);
+        throw error;
+      });
+    return loggedIn.then(sendWith, logOut);
   }
 
   private async logIn(login: Login): Promise<Pass> {
     const headers = this.headers(AUTHENTICATE, this.anonymous);
-    return passOf(await this.session().unary(headers, AUTHENTICATE, login, LOGIN_TIMEOUT_MS));
+    try {
+      return passOf(await this.session().unary(headers, AUTHENTICATE, login, LOGIN_TIMEOUT_MS));
+    } catch (error) {
+      if (NO_LOGIN_NEEDED.test(messageOf(error))) return this.anonymous;
+      throw error;
+    }
   }
 
   private headers({ path, needsLeader }: { path: string; needsLeader: boolean }, { token, headers }: Pass): Headers {

@@ -81,7 +81,7 @@ export const GRANT = method('Lease/LeaseGrant', (to, ttlSeconds: number) => to.i
 export const REVOKE = method('Lease/LeaseRevoke', writeLease, nothing);
 export const COMPACT = method('KV/Compact', (to, revision: Revision) => to.integer(1, revision), nothing);
 export const STATUS: Method<undefined, MemberStatus> = method('Maintenance/Status', nothing, readStatus);
-export const AUTHENTICATE = method('Auth/Authenticate', writeLogin, readToken);
+export const AUTHENTICATE = method('Auth/Authenticate', writeLogin, readToken, WITH_LEADER);
 
 function nothing(): void {}
 

@@ -161,6 +161,17 @@ test('a stale token is replaced once for all calls, and a transaction is not res
   assert.deepEqual(calls, ['Txn', 'Authenticate', 'Range']);
 });
 
+test('a renewal keeps its deadline while a login is not answered, and the next goes to another member', async (t) => {
+  const silent = await serve(t, () => {});
+  const second = await serve(t, (stream) => answer(stream));
+  const endpoints = [silent, second].map(({ port }) => `http://127.0.0.1:${port}`);
+  const client = clientOf(t, undefined, { endpoints, login: { username: 'root', password: 'secret' } });
+  const startMs = performance.now();
+  await assert.rejects(client.renewLease(1n, 100), { fault: 'unsure' });
+  assert(performance.now() - startMs < 3000);
+  assert.equal(await client.renewLease(1n, 5000), true);
+});
+
 test('a member is left when it fails, and not when it denies the user something', async (t) => {
   const refusals = ['etcdserver: permission denied', 'auth: permission denied', 'etcdserver: too many requests'];
   const first = await serve(t, (stream) => refuse(stream, 2, refusals.shift()));
