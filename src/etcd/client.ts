@@ -32,6 +32,10 @@ const FAULTS: readonly (readonly [RegExp, EtcdFault])[] = [
   [/too many operations|request is too large|duplicate key given|received message larger than max/, 'invalid'],
 ];
 
+/** Another member would say the same, and moving there would break the watch at every try. */
+const isOfWholeCluster = (error: EtcdError): boolean =>
+  isDenied(error) || /database space exceeded/.test(error.message);
+
 export interface MemberHealth {
   readonly endpoint: string;
   /** Alarms, a missing leader, or why the member did not answer. */
@@ -158,7 +162,7 @@ export class EtcdClient implements Etcd {
         };
       }
       const failure = new EtcdError(fault, message);
-      if (fault === 'unsure' && !isDenied(failure) && this.current === current) this.leaveMember();
+      if (fault === 'unsure' && !isOfWholeCluster(failure) && this.current === current) this.leaveMember();
       throw failure;
     }
   }

@@ -103,7 +103,7 @@ export function isFault(error: unknown, fault: EtcdFault): error is EtcdError {
   return error instanceof EtcdError && error.fault === fault;
 }
 
-/** The user lacks a role. It counts as `unsure`, so that callers wait for an operator, but every member would say it. */
+/** The user lacks a role. It counts as `unsure`, so that callers wait for an operator. */
 export const isDenied = ({ message }: EtcdError): boolean => /(etcdserver|auth): permission denied/.test(message);
 
 /** Each call is sent once, has a deadline, and fails with an `EtcdError`. */

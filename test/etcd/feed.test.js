@@ -111,6 +111,23 @@ test('a watch that keeps up with many writers costs no reads', async (t) => {
   assert.equal(reads, 0);
 });
 
+test('a space alarm, which every member has, leaves the watch alone', async (t) => {
+  const { endpoints, raw } = await startEtcd(t);
+  const client = etcdClient(t, { endpoints: [...endpoints, ...endpoints] });
+  let watches = 0;
+  const watch = (real, ...args) => (watches++, real(...args));
+  const { feed } = await follow(t, tapped(client, { watch })[0]);
+  const write = async () => (await client.txn(txn([], [set('head')]))).revision;
+  await feed.reached(await write());
+  const alarm = (action) => raw.client.maintenance.alarm({ action, alarm: 'Nospace', memberID: '1' });
+  await alarm('Activate');
+  await assert.rejects(write(), { fault: 'unsure', message: /space exceeded/ });
+  assert.equal((await client.database()).hasAlarm, true);
+  await alarm('Deactivate');
+  await feed.reached(await write());
+  assert.equal(watches, 1);
+});
+
 test('a run ends when etcd comes back with older data, and not when it only restarts', async (t) => {
   const [data, backup] = ['data', 'backup'].map((name) => join(scratch(t), name));
   const server = await startEtcd(t, { args: [`--data-dir=${data}`] });
