@@ -37,7 +37,8 @@ export function linkTo(server, timers, line) {
       });
 
   async function watch(request, deliver, signal) {
-    await call('get')({ op: 'get', key: request.key });
+    const { revision } = await call('get')({ op: 'get', key: request.key });
+    if (revision < request.from) throw new EtcdError('rewound', `etcd is back at revision ${revision}`);
     const queue = [];
     let stop, end;
     let open = true;
