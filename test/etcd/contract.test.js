@@ -169,6 +169,11 @@ for (const [kind, etcd] of Object.entries(kinds)) {
       assert.deepEqual(past.results.flatMap(texts), ['g/a=0', 'g/a=1']);
     });
 
+    test('a watch cannot start at a revision that is yet to come', async (t) => {
+      const from = (await commit(set('h'))) + 1;
+      assert.equal((await watch(t, { ...under('g/'), from }).ended).fault, 'rewound');
+    });
+
     test('compaction takes all before its revision', async (t) => {
       const old = await commit(set('i/a', '1'));
       const kept = await commit(set('i/a', '2'));

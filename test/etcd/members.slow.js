@@ -116,6 +116,27 @@ test('a call that needs longer than the first deadline gets it, also between qui
   );
 });
 
+test("at etcd's quota reads go on, and changes wait until it has room and the alarm is disarmed", async (t) => {
+  const etcd = await startEtcd(t, { args: [`--quota-backend-bytes=${4 << 20}`] });
+  const { nodes, root } = await startCluster(t, { etcd, nodes: 2 });
+  const [a, b] = nodes.map(({ nfs }) => nfs);
+  const { kv, maintenance } = etcd.raw.client;
+  await ok(a.mkdir(root, 'before'));
+  const grow = () => kv.put({ key: Buffer.from('ballast'), value: Buffer.alloc(256 << 10) });
+  await eventually('the quota', () => grow().then(() => false, Boolean));
+  const waiting = ok(a.mkdir(root, 'during'));
+  assert.equal(await Promise.race([waiting, sleep(1000, 'waits')]), 'waits');
+  await ok(b.lookup(root, 'before'));
+
+  await kv.deleteRange({ key: Buffer.from('ballast') });
+  await kv.compact({ revision: await etcd.raw.revision(), physical: true });
+  await maintenance.defragment();
+  for (const alarm of (await maintenance.alarm({ action: 'Get' })).alarms)
+    await maintenance.alarm({ ...alarm, action: 'Deactivate' });
+  await waiting;
+  await ok(b.lookup(root, 'during'));
+});
+
 test('etcd may demand a client certificate', async (t) => {
   const path = makeCertificates(t);
   const args = [
