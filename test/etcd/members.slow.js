@@ -126,7 +126,8 @@ test("at etcd's quota reads go on, and changes wait until it has room and the al
   await eventually('the quota', () => grow().then(() => false, Boolean));
   const waiting = ok(a.mkdir(root, 'during'));
   assert.equal(await Promise.race([waiting, sleep(1000, 'waits')]), 'waits');
-  await ok(b.lookup(root, 'before'));
+  // Before 3.4.20 and 3.5.7, an etcd at its quota refuses a transaction that only reads, too.
+  if (!/^3\.(4\.1?\d|5\.[0-6])$/.test((await maintenance.status()).version)) await ok(b.lookup(root, 'before'));
 
   await kv.deleteRange({ key: Buffer.from('ballast') });
   await kv.compact({ revision: await etcd.raw.revision(), physical: true });
