@@ -40,7 +40,7 @@ export class Fills {
     for (let round = 0; round === 0 || !chaos.isCalm; round++) {
       await this.#filling('fill etcd', () => this.#fillEtcd());
       await this.#filling('fill the device', () => this.#fillDevice());
-      for (let seconds = chaos.random.between(60, 150); seconds > 0 && !chaos.isCalm; seconds--) await sleep(1000);
+      for (let seconds = chaos.random.between(90, 210); seconds > 0 && !chaos.isCalm; seconds--) await sleep(1000);
     }
   }
 

@@ -42,7 +42,7 @@ test('of two plans that each compare what the other writes, one wins', async () 
   const { store } = await addNode('crossed');
   const crossed = (compared, written) => ({ checks: [absent(compared)], writes: [put(written, Buffer.from('x'))] });
   const outcomes = await Promise.all([crossed('c:1', 'c:2'), crossed('c:2', 'c:1')].map((plan) => store.attempt(plan)));
-  assert.deepEqual(applied(outcomes), [true, false]);
+  assert.deepEqual(applied(outcomes).sort(), [false, true]);
 });
 
 test('an rmdir and a create in that directory never both pass, in either order', async () => {

@@ -51,6 +51,8 @@ const SAFEGUARDS = {
   'the record of a refusal': ['meta/store.js', 'planned instanceof FsError || !planned.isContinued', 'plan.writes.length > 0',
     aTest('fs/late-copies.test.js', 'a create that was refused')],
   'the check for a cycle': ['meta/plans/rename.js', 'path.has(directory)', 'false', theSimulator()],
+  'the pins that keep that check true': ['meta/plans/rename.js', 'return { checks, writes: [put(keys.parent', 'return { checks: [], writes: [put(keys.parent',
+    aTest('meta/store.test.js', 'two moves into each other')],
   'the wait for readers before a reply': ['nfs/nfs-program.js', 'admission.fs.settled()', 'undefined', theSimulator()],
   'the wait for readers before a block is reused': ['cluster/space.js', 'await this.readers.confirmed(this.usage.lastFreed)', '',
     aTest(LEASES, 'a freed block is not written')],
