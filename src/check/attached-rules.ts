@@ -4,6 +4,7 @@ import { FileType } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import { ROOT_INO } from '../meta/keys.js';
 import { decodeQuota } from '../meta/plans/quota.js';
+import { MAX_VALUE_BYTES } from '../meta/plans/xattr.js';
 import { decodeDirectoryTimes, decodeIno } from '../meta/records.js';
 import { pagesOf, type Census, type Pass, type Tally } from './census.js';
 import { damaged, decodeOrReport, decodeQuietly, MALFORMED_KEY, type Report } from './finding.js';
@@ -18,6 +19,7 @@ interface Family {
   readonly take?: (stored: KeyValue, tally: Tally, report: Report) => void;
 }
 
+const VERIFIER_BYTES = 8;
 const DIRECTORY = { type: FileType.directory, noun: 'a directory' };
 
 const decodes =
@@ -31,8 +33,8 @@ const FAMILIES: readonly Family[] = [
   { prefix: keys.PARENTS, owner: DIRECTORY, take: takeParent },
   { prefix: keys.DIRTIMES, owner: DIRECTORY, take: decodes(decodeDirectoryTimes) },
   { prefix: keys.QUOTAS, owner: DIRECTORY, take: decodes(decodeQuota) },
-  { prefix: keys.VERIFIERS, owner: { type: FileType.regular, noun: 'a regular file' } },
-  { prefix: keys.XATTRS },
+  { prefix: keys.VERIFIERS, owner: { type: FileType.regular, noun: 'a regular file' }, take: decodes(checkVerifier) },
+  { prefix: keys.XATTRS, take: decodes(checkXattr) },
 ];
 
 /** The census must have its extents and entries: an inode that can be rebuilt from those keeps its other keys too. */
@@ -65,6 +67,14 @@ function checkOne(stored: KeyValue, { prefix, owner, take }: Family, census: Cen
   if (type === undefined) reportStray(stored, tally, `inode ${ino} does not exist`, report);
   else if (owner && type !== owner.type) reportStray(stored, tally, `inode ${ino} is not ${owner.noun}`, report);
   else take?.(stored, tally, report);
+}
+
+function checkVerifier({ length }: Buffer): void {
+  if (length !== VERIFIER_BYTES) throw new Error(`${length} bytes, not ${VERIFIER_BYTES}`);
+}
+
+function checkXattr({ length }: Buffer): void {
+  if (length > MAX_VALUE_BYTES) throw new Error(`${length} bytes, more than ${MAX_VALUE_BYTES}`);
 }
 
 function takeParent(stored: KeyValue, tally: Tally, report: Report): void {

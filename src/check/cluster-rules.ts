@@ -1,13 +1,15 @@
+import { idOf } from '../cluster/arenas.js';
 import { decodeMembership } from '../cluster/members.js';
 import { decodeRun } from '../cluster/runs.js';
 import type { Key, KeyValue, Revision } from '../etcd/etcd.js';
 import { get, getUnder } from '../etcd/requests.js';
+import { flawOf } from '../meta/cluster-keys.js';
 import { grown, type Format } from '../meta/format.js';
 import type { KeyReader } from '../meta/key-reader.js';
 import * as keys from '../meta/keys.js';
-import { decodeUint64 } from '../meta/records.js';
+import { decodeCounter } from '../meta/records.js';
 import { printable } from '../runtime/refusal.js';
-import { damaged, decodeOrReport, MALFORMED_KEY, type Report } from './finding.js';
+import { damaged, decodeOrReport, type Report } from './finding.js';
 
 /** What the cluster's own keys allow the files. A limit whose key is damaged is infinite. */
 export interface Bounds {
@@ -18,18 +20,24 @@ export interface Bounds {
   readonly generations: ReadonlyMap<string, number>;
 }
 
-const ARENA_KEY = /^(?:arena:[^/]+\/|free_arena:)(0|[1-9]\d{0,14})$/;
-
 /** Reads the cluster's keys at one revision, which becomes that of the pass. */
 export async function checkCluster(reader: KeyReader, known: Format, report: Report): Promise<Bounds> {
   const { revision, found } = await reader.read([
     ...[keys.FORMAT, keys.INODE_COUNTER, keys.ARENA_COUNTER].map(get),
     ...[keys.GENERATIONS, keys.ARENAS, keys.FREE_ARENAS, keys.MEMBERS, keys.RUNS].map(getUnder),
+    ...[keys.ARENA_WANTS, keys.FENCE_CLAIMS, keys.SCANS].map(getUnder),
   ]);
-  const [formats, inodeCounters, arenaCounters, generations, owned, free, members, runs] = found;
+  const isFlawless = (stored: KeyValue): boolean => {
+    const flaw = flawOf(stored);
+    if (flaw) report(damaged(stored.key, flaw));
+    return !flaw;
+  };
+  const [formats, inodeCounters, arenaCounters, generations, owned, free, members, runs] = found.map((family) =>
+    family.filter(isFlawless),
+  );
   const counter = (key: Key, stored: KeyValue | undefined): number => {
     if (!stored) report(damaged(key, 'it is missing'));
-    return (stored && decodeOrReport(report, stored, decodeUint64)) ?? Infinity;
+    return (stored && decodeOrReport(report, stored, decodeCounter)) ?? Infinity;
   };
   const bounds = {
     revision,
@@ -49,11 +57,10 @@ function checkArenas({ format, nextArena }: Bounds, claims: readonly KeyValue[],
   const onDevice = Math.ceil(format.deviceBytes / format.arenaBytes);
   const handedOut = Math.min(nextArena, onDevice);
   const firstClaims = new Map<number, Key>();
-  for (const { key } of claims) {
-    const id = Number(ARENA_KEY.exec(key)?.[1]);
+  for (const claim of claims) {
+    const [{ key }, id] = [claim, idOf(claim)];
     const rival = firstClaims.get(id);
-    if (Number.isNaN(id)) report(damaged(key, MALFORMED_KEY));
-    else if (rival) report({ rule: 'arena-owner', key, detail: `${printable(rival)} names the same arena` });
+    if (rival) report({ rule: 'arena-owner', key, detail: `${printable(rival)} names the same arena` });
     else if (id >= handedOut) report({ rule: 'arena-owner', key, detail: 'that arena has never been handed out' });
     else firstClaims.set(id, key);
   }

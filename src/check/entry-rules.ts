@@ -1,9 +1,7 @@
 import type { KeyValue } from '../etcd/etcd.js';
 import { under } from '../etcd/requests.js';
-import { isDots, MAX_NAME_BYTES } from '../fs/paths.js';
 import { FileType, typeOf } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
-import type { Name } from '../meta/keys.js';
 import { decodeIno } from '../meta/records.js';
 import { decodeRecordOf, pagesOf, type Census, type Entry, type Pass, type Tally } from './census.js';
 import { damaged, decodeOrReport, decodeQuietly, MALFORMED_KEY, type Report } from './finding.js';
@@ -40,8 +38,7 @@ function entryOf(stored: KeyValue, census: Census, report: Report): Entry | unde
   const { key, revision } = stored;
   const [, number, name] = ENTRY_KEY.exec(key) ?? [];
   const directory = keys.parseIno(number);
-  if (!directory || name!.length > MAX_NAME_BYTES || isDots(name as Name))
-    return void report(damaged(key, MALFORMED_KEY));
+  if (!directory || !keys.isEntryName(name!)) return void report(damaged(key, MALFORMED_KEY));
   const ino = decodeOrReport(report, stored, decodeIno, directory);
   if (!ino && census.covers(directory)) census.of(directory).subdirectories = NaN;
   return ino && { key, revision, directory, ino };

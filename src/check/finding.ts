@@ -16,7 +16,7 @@ export interface Finding {
 
 export type Report = (finding: Finding) => void;
 
-export const MALFORMED_KEY = 'the key is malformed';
+export { MALFORMED_KEY } from '../meta/cluster-keys.js';
 
 export const damaged = (key: Key, detail: string, ino?: Ino): Finding => ({ rule: 'damaged-record', key, ino, detail });
 

@@ -53,7 +53,7 @@ function* ofMissing(tally: Tally): Generator<Finding> {
 }
 
 function* ofRecord(tally: Tally): Generator<Finding> {
-  const { ino, type, names, nlink, sectors } = tally;
+  const { ino, type, names, nlink, sectors, size, targetBytes } = tally;
   const key = keys.inode(ino);
   const isDirectory = type === FileType.directory;
   const isNameless = names === 0 && ino !== ROOT_INO;
@@ -80,6 +80,9 @@ function* ofRecord(tally: Tally): Generator<Finding> {
   const held = (tally.extentBlocks * BLOCK_BYTES) / SECTOR_BYTES;
   if (type === FileType.regular && !Number.isNaN(held) && held !== sectors)
     yield { rule: 'block-count', key, ino, detail: `it counts ${sectors} sectors, and its extents have ${held}` };
-  if (type === FileType.symlink && tally.targetBytes === undefined)
-    yield damaged(keys.symlink(ino), 'it is missing', ino);
+  if (type === FileType.symlink && targetBytes !== size) {
+    const detail =
+      targetBytes === undefined ? 'it is missing' : `it has ${targetBytes} bytes, and its inode says ${size}`;
+    yield damaged(keys.symlink(ino), detail, ino);
+  }
 }

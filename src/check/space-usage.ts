@@ -32,13 +32,13 @@ export async function spaceUsage(snapshot: KeyReader, cache: Cache): Promise<Spa
   const used = new BlockBitmap();
   used.add({ first: 0, count: LABEL_BLOCKS });
   await cache.barrier();
+  const { arenaBytes, deviceBytes: totalBytes } = cache.format;
   for await (const page of snapshot.scan(under(keys.EXTENTS))) {
     for (const stored of page) {
-      const extent = decodeQuietly(stored, () => decodeExtent(stored, cache.format.deviceBytes));
+      const extent = decodeQuietly(stored, () => decodeExtent(stored, totalBytes, arenaBytes));
       if (extent) used.add(blocksOf(extent));
     }
   }
-  const { arenaBytes, deviceBytes: totalBytes } = cache.format;
   const arena = (id: number, state: ArenaUsage['state'], owner: string | null): ArenaUsage => {
     const blocks = arenaBlocks(id, arenaBytes, totalBytes);
     return { id, state, owner, totalBytes: blocks.count * BLOCK_BYTES, usedBytes: used.countIn(blocks) * BLOCK_BYTES };

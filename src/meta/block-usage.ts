@@ -1,6 +1,7 @@
 import { ABSENT, isFault, type Etcd, type Key, type KeyValue, type Revision, type WatchEvent } from '../etcd/etcd.js';
 import { patiently } from '../etcd/patience.js';
 import { get, txn, under } from '../etcd/requests.js';
+import { printable } from '../runtime/refusal.js';
 import { Rounds } from '../runtime/rounds.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { backOff } from '../runtime/waiting.js';
@@ -8,11 +9,10 @@ import { BlockBitmap } from '../storage/block-bitmap.js';
 import { blocksOf, type BlockRun } from '../storage/blocks.js';
 import { LABEL_BLOCKS } from '../storage/label.js';
 import type { Cache } from './cache/cache.js';
-import { FsError } from './fs-error.js';
+import { blocksIn, DamagedExtents, MOST_EXTENTS_SEARCHED, MOST_PLACE_BYTES, usedBytesOf } from './damaged-extents.js';
 import { holdHistory } from './history.js';
 import { KeyReader, READS_PER_TXN } from './key-reader.js';
-import { EXTENTS, FORMAT } from './keys.js';
-import { decodeExtent } from './records.js';
+import { ARENA_COUNTER, EXTENTS, FORMAT } from './keys.js';
 
 const LONGEST_SCAN_SECONDS = 120;
 const SCAN_PAGE_KEYS = 5000;
@@ -43,7 +43,8 @@ function occupy(referenced: BlockBitmap, shared: BlockBitmap, run: BlockRun): vo
 
 /**
  * Which blocks of the device some extent names. It follows the cache's watch. What a change has freed it takes from
- * the cache, or else from etcd's history: a watch with previous values costs etcd more than the change itself.
+ * the cache, or else from etcd's history: a watch with previous values costs etcd more than the change itself. Only a
+ * scan can tell what to keep for damaged extents, so one follows whenever such an extent comes or goes.
  */
 export class BlockUsage {
   referenced = new BlockBitmap();
@@ -52,6 +53,7 @@ export class BlockUsage {
   /** Damage: blocks that several extents name. Only a new scan can tell when the last of them has gone. */
   private shared = new BlockBitmap();
   private hasDamage = false;
+  private readonly damagedExtents: DamagedExtents;
   /** Oldest first: what the cache shows and `referenced` does not. */
   private behind: Step[] = [];
   private needsScan = true;
@@ -65,6 +67,7 @@ export class BlockUsage {
     private readonly cache: Cache,
     private readonly node: string,
   ) {
+    this.damagedExtents = new DamagedExtents(runtime, etcd);
     cache.beforeChange((events) => this.hear(events));
     cache.onStartOver(() => this.startOver());
     this.startOver();
@@ -83,6 +86,8 @@ export class BlockUsage {
     for (const { key, current } of events) {
       // An extent that was left out for lying past the end of the device may lie on it now.
       if (key === FORMAT && (this.hasDamage || this.isScanning)) this.startOver();
+      const tookLastArena = key === ARENA_COUNTER && usedBytesOf(current, this.cache.format) === undefined;
+      if (tookLastArena && this.hasDamage) this.startOver();
       if (!key.startsWith(EXTENTS)) continue;
       const before = this.cache.extentAtHand(key);
       const taken = current ? this.blocksOf(current) : NO_BLOCKS;
@@ -128,9 +133,19 @@ export class BlockUsage {
     const [referenced, shared] = [new BlockBitmap(), new BlockBitmap()];
     referenced.add({ first: 0, count: LABEL_BLOCKS });
     const reader = new KeyReader(runtime, etcd, { revision, pageKeys: SCAN_PAGE_KEYS, onRead: () => undefined });
+    const damaged: KeyValue[] = [];
+    let metMore = false;
     for await (const page of reader.scan(under(EXTENTS))) {
-      for (const extent of page) occupy(referenced, shared, this.blocksOf(extent));
+      for (const extent of page) {
+        const blocks = blocksIn(extent, this.cache.format);
+        if (blocks) occupy(referenced, shared, blocks);
+        else if (damaged.length === MOST_EXTENTS_SEARCHED) metMore = true;
+        else damaged.push({ ...extent, value: Buffer.from(extent.value.subarray(0, MOST_PLACE_BYTES)) });
+      }
     }
+    for (const { key } of damaged) runtime.log.error(`damaged record ${printable(key)}`);
+    this.hasDamage = damaged.length > 0;
+    for (const run of await this.damagedExtents.blocksToKeep(damaged, metMore, this.cache.format)) referenced.add(run);
     [this.referenced, this.shared] = [referenced, shared];
     this.lastFreed = revision;
     this.behind = this.behind.filter((step) => step.revision > revision);
@@ -165,13 +180,8 @@ export class BlockUsage {
   }
 
   private blocksOf(extent: KeyValue): BlockRun {
-    try {
-      return blocksOf(decodeExtent(extent, this.cache.format.deviceBytes));
-    } catch (error) {
-      if (!(error instanceof FsError)) throw error;
-      this.runtime.log.error(error.message);
-      this.hasDamage = true;
-      return NO_BLOCKS;
-    }
+    const blocks = blocksIn(extent, this.cache.format);
+    if (!blocks) this.startOver();
+    return blocks ?? NO_BLOCKS;
   }
 }

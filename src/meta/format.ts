@@ -47,7 +47,7 @@ export function decodeFormat(value: Buffer): Format {
     throw new Refusal(`the filesystem has format ${version}, and this release reads up to format ${FORMAT_VERSION}`);
   }
   const isBlocks = (bytes: unknown): bytes is number =>
-    typeof bytes === 'number' && bytes > 0 && bytes % BLOCK_BYTES === 0;
+    typeof bytes === 'number' && Number.isSafeInteger(bytes) && bytes > 0 && bytes % BLOCK_BYTES === 0;
   if (version !== FORMAT_VERSION || typeof uuid !== 'string' || !isBlocks(arenaBytes) || !isBlocks(deviceBytes))
     throw damaged;
   if (typeof secret !== 'string' || Buffer.from(secret, 'hex').length !== SECRET_BYTES) throw damaged;

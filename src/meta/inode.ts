@@ -1,5 +1,5 @@
 import type { Ino } from './keys.js';
-import { readInt64, readUint32, readUint64, writeInt64 } from './records.js';
+import { checkTimes, readInt64, readUint32, readUint64, writeInt64 } from './records.js';
 import type { Timestamp } from './timestamp.js';
 
 export const FileType = {
@@ -16,6 +16,7 @@ export type FileType = (typeof FileType)[keyof typeof FileType];
 export const PERMISSION_BITS = 0o7777;
 export const SECTOR_BYTES = 512;
 export const MAX_LINKS = 2 ** 31 - 1;
+export const MAX_FILE_BYTES = 2 ** 52;
 
 const TYPE_BITS = 0o170000;
 const TYPES: ReadonlySet<number> = new Set(Object.values(FileType));
@@ -88,7 +89,10 @@ export function decodeInode(bytes: Buffer): Inode {
     throw new Error(`${bytes.length} bytes, not ${INODE_BYTES} or ${SHORT_RECORD_BYTES}`);
   }
   if (!TYPES.has(bytes.readUInt32BE(24) & TYPE_BITS)) throw new Error('no known file type');
-  return decodeInodeAt(bytes.length === INODE_BYTES ? bytes : Buffer.concat([bytes], INODE_BYTES), 0);
+  const inode = decodeInodeAt(bytes.length === INODE_BYTES ? bytes : Buffer.concat([bytes], INODE_BYTES), 0);
+  if (inode.size > MAX_FILE_BYTES || inode.blocks > MAX_FILE_BYTES / SECTOR_BYTES) throw new Error('it is too large');
+  checkTimes(inode.atime, inode.mtime, inode.ctime);
+  return inode;
 }
 
 /** Whether `decodeInodeAt` can take the record as it is. */

@@ -13,6 +13,9 @@ const WORD = 2 ** 32;
 const TIME_BYTES = 12;
 const ZERO = 0x30;
 const COMMA = 0x2c;
+const NANOS_PER_SECOND = 1e9;
+/** A number that is counted up from stays below this, so that those after it are exact. */
+const COUNT_END = 2 ** 52 + 2 ** 51;
 
 export const EMPTY = Buffer.alloc(0);
 
@@ -64,6 +67,17 @@ export function decodeUint64(value: Buffer): number {
   return readUint64(value, 0);
 }
 
+export function decodeCounter(value: Buffer): number {
+  const count = decodeUint64(value);
+  if (count >= COUNT_END) throw new Error('a number is too large');
+  return count;
+}
+
+export function checkTimes(...times: readonly Timestamp[]): void {
+  if (times.some(({ seconds, nanos }) => seconds >= COUNT_END || nanos >= NANOS_PER_SECOND))
+    throw new Error('a time is out of range');
+}
+
 export function decodeIno(value: Buffer): Ino {
   const ino = decodeUint64(value);
   if (ino === 0) throw new Error('inode 0');
@@ -92,7 +106,9 @@ export function decodeDirectoryTimes(value: Buffer): DirectoryTimes {
     seconds: readInt64(value, offset),
     nanos: value.readUInt32BE(offset + 8),
   });
-  return { mtime: timeAt(0), ctime: timeAt(TIME_BYTES) };
+  const [mtime, ctime] = [timeAt(0), timeAt(TIME_BYTES)];
+  checkTimes(mtime, ctime);
+  return { mtime, ctime };
 }
 
 export function encodeExtent({ offset, diskOffset, length, generation, sequence, node }: Extent): Buffer {
@@ -102,15 +118,18 @@ export function encodeExtent({ offset, diskOffset, length, generation, sequence,
 /** NaN unless the key spells it as a writer would, so that no two keys have one chunk. */
 export function chunkOf(key: Key): number {
   const digits = key.slice(key.indexOf('/') + 1);
-  return `${Number(digits)}` === digits ? Number(digits) : NaN;
+  const chunk = Number(digits);
+  return chunk >= 0 && `${chunk}` === digits ? chunk : NaN;
 }
 
-/** `deviceBytes` bounds where the extent may lie. */
-export function decodeExtent(stored: KeyValue, deviceBytes: number): StoredExtent {
+/** The sizes bound where the extent may lie. Anywhere else it would show the bytes of other files. */
+export function decodeExtent(stored: KeyValue, deviceBytes: number, arenaBytes = deviceBytes): StoredExtent {
   return decoded(stored.key, stored.value, () => {
     const extent = parseExtent(stored);
-    if (extent.diskOffset < BLOCK_BYTES || extent.diskOffset + extent.length > deviceBytes)
-      throw new Error('not on the device');
+    const { offset, diskOffset, length } = extent;
+    if (diskOffset < BLOCK_BYTES || diskOffset + length > deviceBytes) throw new Error('not on the device');
+    if (offset % BLOCK_BYTES !== 0 || diskOffset % BLOCK_BYTES !== 0) throw new Error('it starts inside a block');
+    if ((diskOffset % arenaBytes) + length > arenaBytes) throw new Error('not within one arena');
     return extent;
   });
 }
@@ -128,7 +147,8 @@ export function parseExtent({ key, value, revision }: KeyValue): StoredExtent {
   const span = { offset: number(), diskOffset: number(), length: number() };
   const origin = { generation: number(), sequence: number(), node: value.toString('utf8', at) };
   const chunk = chunkOf(key);
-  if (![chunk, endOf(span), origin.generation, origin.sequence].every(Number.isSafeInteger))
+  if (!Number.isInteger(chunk)) throw new Error('its key has no chunk');
+  if (Math.max(chunk, endOf(span), origin.generation, origin.sequence) >= COUNT_END)
     throw new Error('a number is too large');
   if (span.length === 0) throw new Error('it has no length');
   return extentOf(span, origin, chunk, revision);

@@ -1,7 +1,7 @@
 import { hash } from 'node:crypto';
 import type { Revision } from '../../etcd/etcd.js';
 import { SortedList } from '../../runtime/sorted-list.js';
-import type { Ino, Name } from '../keys.js';
+import { isEntryName, type Ino, type Name } from '../keys.js';
 import { decodeIno } from '../records.js';
 import type { Change, Index } from './range-cache.js';
 
@@ -73,7 +73,12 @@ export class DirectoryIndex implements Index {
       if (!current) continue;
       const cookie = old?.cookie ?? this.cookieOf(name);
       if (!this.covers(cookie)) continue;
-      const entry = { name, ino: inoIn(current.value), revision: current.revision, cookie };
+      const entry = {
+        name,
+        ino: isEntryName(name) ? inoIn(current.value) : undefined,
+        revision: current.revision,
+        cookie,
+      };
       this.byName.set(name, entry);
       this.inOrder.add(entry);
       if (this.size > this.capacity) this.narrow();

@@ -26,13 +26,13 @@ export class ExtentIndex implements Index {
   }
 
   apply(changes: readonly Change[]): void {
+    const { deviceBytes, arenaBytes } = this.filesystem.format;
     // The old extents go first, or those that take their place would seem to overlap them.
     const earlier = changes.map(({ key }) => this.extents.delete(chunkOf(key)));
     for (const [index, { key, current }] of changes.entries()) {
       this.damage?.delete(key);
       try {
-        if (current)
-          this.extents.add(succeeding(earlier[index], decodeExtent(current, this.filesystem.format.deviceBytes)));
+        if (current) this.extents.add(succeeding(earlier[index], decodeExtent(current, deviceBytes, arenaBytes)));
       } catch (error) {
         (this.damage ??= new Map()).set(key, error);
       }

@@ -1,8 +1,9 @@
 import type { Key, KeyValue } from '../../etcd/etcd.js';
+import { flawOf } from '../cluster-keys.js';
 
 type Listener = (key: Key, current: KeyValue | undefined) => void;
 
-/** A small family of keys that the cache always holds whole, such as the members or the locks. */
+/** A small family of keys that the cache always holds whole, such as the members or the locks. A flawed one is missing. */
 export class Table {
   private readonly rows = new Map<Key, KeyValue>();
   private readonly listeners: Listener[] = [];
@@ -23,14 +24,17 @@ export class Table {
 
   apply(key: Key, kv: KeyValue | undefined): void {
     // The copy lets go of the message that the value came in.
-    const current = kv && {
-      key,
-      value: Buffer.from(kv.value),
-      revision: kv.revision,
-      created: kv.created,
-      version: kv.version,
-      lease: kv.lease,
-    };
+    const current =
+      kv && !flawOf(kv)
+        ? {
+            key,
+            value: Buffer.from(kv.value),
+            revision: kv.revision,
+            created: kv.created,
+            version: kv.version,
+            lease: kv.lease,
+          }
+        : undefined;
     if (current) this.rows.set(key, current);
     else this.rows.delete(key);
     for (const listener of this.listeners) listener(key, current);

@@ -6,7 +6,7 @@ import { FsError } from '../fs-error.js';
 import { changed, isDirectory, SECTOR_BYTES, type Inode } from '../inode.js';
 import * as keys from '../keys.js';
 import { ROOT_INO, type Ino, type Name } from '../keys.js';
-import { decodeDirectoryTimes, decodeIno, decodeUint64, type DirectoryTimes } from '../records.js';
+import { decodeCounter, decodeDirectoryTimes, decodeIno, type DirectoryTimes } from '../records.js';
 import { cookieOf, DirectoryIndex } from './directory-index.js';
 import { ExtentIndex } from './extent-index.js';
 import type { KeyCache, Stored } from './key-cache.js';
@@ -52,7 +52,7 @@ export class View {
   }
 
   counter(key: Key): Stored<number> {
-    return this.sources.keys.get(key, decodeUint64) ?? { value: 0, revision: ABSENT, version: 0 };
+    return this.sources.keys.get(key, decodeCounter) ?? { value: 0, revision: ABSENT, version: 0 };
   }
 
   /** An inode's record, even if it is an orphan. */
