@@ -1,5 +1,5 @@
 import { FsError } from '../meta/fs-error.js';
-import { changed, FileType, isDirectory, PERMISSION_BITS, typeOf, type Inode } from '../meta/inode.js';
+import { changed, FileType, isDirectory, MAX_FILE_BYTES, PERMISSION_BITS, typeOf, type Inode } from '../meta/inode.js';
 import type { Ino } from '../meta/keys.js';
 import { newInode } from '../meta/plans/create.js';
 import type { Timestamp } from '../meta/timestamp.js';
@@ -17,7 +17,7 @@ import {
 } from './permissions.js';
 
 /** Offsets must stay exact as numbers, also when rounded up to a block. */
-export const MAX_FILE_BYTES = 2 ** 52;
+export { MAX_FILE_BYTES };
 
 /** What a caller asks to set. */
 export interface NewAttributes {

@@ -83,7 +83,7 @@ export class Directories {
       const inode = view.stat(ino);
       if (typeOf(inode) !== FileType.symlink) throw new FsError('EINVAL');
       const target = view.bytes(keys.symlink(ino));
-      if (!target) throw new FsError('EIO', `symlink ${ino} has no target`);
+      if (target?.value.length !== inode.size) throw new FsError('EIO', `symlink ${ino} has no sound target`);
       return { inode, target: target.value };
     });
   }
@@ -127,12 +127,13 @@ function pageFrom(
   const entries: Listed[] = [];
   for (const source of [dots.filter(({ cookie }) => cookie >= from), index.from(from)]) {
     for (const entry of source) {
+      if (!entry.ino) continue;
       if (!fits(entry.name)) {
         // A cookie resumes after every name that has it, so those go in one page.
         while (entries.at(-1)?.cookie === entry.cookie) entries.pop();
         return { directory, entries, isLast: false };
       }
-      if (entry.ino) entries.push(entry as Listed);
+      entries.push(entry as Listed);
     }
   }
   return { directory, entries, isLast: index.next === undefined, nextWindow: index.next };
