@@ -90,13 +90,17 @@ export class Arenas {
   /** Claims a free arena that `suits`, or else one that was never used. Undefined if there is neither. */
   async claim(suits: (id: number) => boolean): Promise<Claimed | undefined> {
     const { plan, outcome } = await this.store.commit((view) => {
+      // A damaged counter or `free_arena:` key must not give an arena a second owner.
+      const owned = new Set(this.ofAnyone());
       const free = this.store.cache
         .table(keys.FREE_ARENAS)
         .all()
-        .find((arena) => suits(idOf(arena)));
+        .find((arena) => !owned.has(idOf(arena)) && suits(idOf(arena)));
       if (free)
         return this.planClaim(idOf(free), { checks: [unchanged(free.key, free.revision)], writes: [remove(free.key)] });
-      const { value: id, revision } = view.counter(keys.ARENA_COUNTER);
+      const { value: next, revision } = view.counter(keys.ARENA_COUNTER);
+      let id = next;
+      for (const handedOut = new Set([...owned, ...this.unowned()]); handedOut.has(id);) id++;
       if (this.blocksOf(id).count === 0) return { ...NO_CHANGE, id };
       return this.planClaim(id, {
         checks: [unchanged(keys.ARENA_COUNTER, revision)],
