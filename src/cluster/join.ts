@@ -40,7 +40,8 @@ interface Standing {
   readonly generation: KeyValue | undefined;
   readonly member: KeyValue | undefined;
   readonly latestRun: KnownRun | undefined;
-  readonly beingFenced: boolean;
+  readonly lastGeneration: number;
+  readonly claim: KeyValue | undefined;
   readonly timeSlot: number;
 }
 
@@ -50,8 +51,8 @@ export async function join(runtime: Runtime, etcd: Etcd, applicant: Applicant): 
   for (; ; await sleep(runtime, POLL_MS)) {
     const standing = await readStanding(runtime, etcd, applicant.node);
     // A fence agent that is under way would take this run for the one that it was aimed at.
-    if (standing.beingFenced) continue;
-    if (standing.member && !(await hasEnded(standing.latestRun, applicant, (waitedMs += POLL_MS)))) continue;
+    if (standing.claim?.lease) continue;
+    if (standing.member?.lease && !(await hasEnded(standing.latestRun, applicant, (waitedMs += POLL_MS)))) continue;
     const session = await register(runtime, etcd, applicant, standing);
     if (!session) continue;
     // Only now, or peers would see the member vanish, and fence it.
@@ -68,12 +69,24 @@ async function readStanding(runtime: Runtime, etcd: Etcd, node: string): Promise
     get(keys.fenceClaim(node)),
     getUnder(keys.runsOf(node)),
     getUnder(keys.SLOTS),
+    get(keys.commitMarker(node, 0)),
   ];
   const { results } = await patiently(runtime, () => etcd.txn(txn([], reads)));
-  const [generation, member, claim, runs, slots] = results.map(({ found }) => found);
+  const [generation, member, claim, runs, slots, marker] = results.map(({ found }) => found);
   const timeSlot = freeTimeSlot(slots!);
-  const latestRun = runs!.map(decodeRun).find((run) => run.generation === generationIn(generation![0]));
-  return { generation: generation![0], member: member![0], latestRun, beingFenced: claim!.length > 0, timeSlot };
+  const lastGeneration = lastGenerationOf(generation![0], marker![0]);
+  const latestRun = runs!.map(decodeRun).find((run) => run.generation === lastGeneration);
+  return { generation: generation![0], lastGeneration, member: member![0], latestRun, claim: claim![0], timeSlot };
+}
+
+/** If `gen:` is damaged, a commit marker still begins with the last run's generation, which a fence may have raised. */
+function lastGenerationOf(stored: KeyValue | undefined, marker: KeyValue | undefined): number {
+  try {
+    return generationIn(stored);
+  } catch (error) {
+    if (!marker) throw error;
+    return generationIn({ ...marker, value: marker.value.subarray(0, 8) }) + 1;
+  }
 }
 
 export function freeTimeSlot(taken: readonly KeyValue[]): number {
@@ -107,7 +120,7 @@ async function register(
 ): Promise<Session | undefined> {
   const { node, clusterName, address, leaseTtlMs, host, nbd, etcdQuotaBytes, readLeaseMs } = applicant;
   const { timeSlot } = standing;
-  const generation = generationIn(standing.generation) + 1;
+  const generation = standing.lastGeneration + 1;
   const { lease, leaseSentMs } = await patiently(runtime, () => takeLease(runtime, etcd, leaseTtlMs));
   const JoinedAt = new Date(runtime.clock.wallMs()).toISOString();
   const record: MembershipRecord = { NodeID: node, ClusterName: clusterName, JoinedAt, Address: address };
@@ -115,7 +128,7 @@ async function register(
     [
       unchanged(keys.generation(node), standing.generation?.revision ?? ABSENT),
       unchanged(keys.membership(node), standing.member?.revision ?? ABSENT),
-      absent(keys.fenceClaim(node)),
+      unchanged(keys.fenceClaim(node), standing.claim?.revision ?? ABSENT),
       absent(keys.slot(timeSlot)),
     ],
     [
@@ -126,7 +139,7 @@ async function register(
         encodeJson({ process: host.process, leaseTtlMs, nbd, etcdQuotaBytes, readLeaseMs } satisfies RunRecord),
       ),
       put(keys.slot(timeSlot), Buffer.from(node), lease),
-      ...[keys.departed(node), keys.fencePending(node), keys.fenceDone(node)].map(remove),
+      ...[keys.departed(node), keys.fencePending(node), keys.fenceClaim(node), keys.fenceDone(node)].map(remove),
       ...Committer.opening({ node, generation }),
       put(keys.HEAD, EMPTY),
     ],

@@ -1,7 +1,7 @@
 import type { KeyValue } from '../etcd/etcd.js';
 import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
-import { decodeUint64 } from '../meta/records.js';
+import { decodeCounter } from '../meta/records.js';
 import { messageOf, printable, Refusal } from '../runtime/refusal.js';
 import type { Writer } from '../storage/extent-map.js';
 import type { ProcessIdentity } from './host.js';
@@ -35,7 +35,8 @@ export function decodeRun(stored: KeyValue): KnownRun {
 function decodeRecord(value: Buffer): RunRecord | undefined {
   try {
     const record = JSON.parse(value.toString()) as RunRecord;
-    return record.process.pid > 0 && record.leaseTtlMs > 0 ? record : undefined;
+    const numbers = [record.process.pid, record.leaseTtlMs, record.readLeaseMs ?? 0, record.etcdQuotaBytes ?? 0];
+    return numbers.every(Number.isFinite) && record.process.pid > 0 && record.leaseTtlMs > 0 ? record : undefined;
   } catch {
     return undefined;
   }
@@ -59,7 +60,7 @@ export function liveRuns(cache: Cache): KnownRun[] {
 
 export function generationIn(stored: KeyValue | undefined): number {
   try {
-    return stored ? decodeUint64(stored.value) : 0;
+    return stored ? decodeCounter(stored.value) : 0;
   } catch (error) {
     throw new Refusal(`etcd's ${printable(stored!.key)} key is damaged: ${messageOf(error)}`);
   }
