@@ -70,7 +70,7 @@ export class Arenas {
   }
 
   unowned(): number[] {
-    return this.store.cache.table(keys.FREE_ARENAS).all().map(idOf);
+    return this.free().map(idOf);
   }
 
   ofAnyone(): number[] {
@@ -90,17 +90,13 @@ export class Arenas {
   /** Claims a free arena that `suits`, or else one that was never used. Undefined if there is neither. */
   async claim(suits: (id: number) => boolean): Promise<Claimed | undefined> {
     const { plan, outcome } = await this.store.commit((view) => {
-      // A damaged counter or `free_arena:` key must not give an arena a second owner.
-      const owned = new Set(this.ofAnyone());
-      const free = this.store.cache
-        .table(keys.FREE_ARENAS)
-        .all()
-        .find((arena) => !owned.has(idOf(arena)) && suits(idOf(arena)));
+      const free = this.free().find((arena) => suits(idOf(arena)));
       if (free)
         return this.planClaim(idOf(free), { checks: [unchanged(free.key, free.revision)], writes: [remove(free.key)] });
       const { value: next, revision } = view.counter(keys.ARENA_COUNTER);
+      // A damaged counter may be too low.
       let id = next;
-      for (const handedOut = new Set([...owned, ...this.unowned()]); handedOut.has(id);) id++;
+      for (const handedOut = new Set([...this.ofAnyone(), ...this.unowned()]); handedOut.has(id);) id++;
       if (this.blocksOf(id).count === 0) return { ...NO_CHANGE, id };
       return this.planClaim(id, {
         checks: [unchanged(keys.ARENA_COUNTER, revision)],
@@ -131,6 +127,15 @@ export class Arenas {
   async giveUp(id: number): Promise<void> {
     const owner = this.store.cache.table(keys.ARENAS).get(keys.arena(this.session.node, id));
     if (owner) await this.store.attempt(planFreeArena(owner));
+  }
+
+  /** A stray `free_arena:` key must not give an arena a second owner. */
+  private free(): KeyValue[] {
+    const owned = new Set(this.ofAnyone());
+    return this.store.cache
+      .table(keys.FREE_ARENAS)
+      .all()
+      .filter((arena) => !owned.has(idOf(arena)));
   }
 
   private planClaim(id: number, { checks, writes }: Plan): Plan & { id: number } {

@@ -75,7 +75,7 @@ async function readStanding(runtime: Runtime, etcd: Etcd, node: string): Promise
   const [generation, member, claim, runs, slots, marker] = results.map(({ found }) => found);
   const timeSlot = freeTimeSlot(slots!);
   const lastGeneration = lastGenerationOf(generation![0], marker![0]);
-  const latestRun = runs!.map(decodeRun).find((run) => run.generation === lastGeneration);
+  const latestRun = runs!.map(decodeRun).find(({ stored }) => stored.created === member![0]?.revision);
   return { generation: generation![0], lastGeneration, member: member![0], latestRun, claim: claim![0], timeSlot };
 }
 
