@@ -58,7 +58,11 @@ function bitsOf(netmask: string): number {
 
 function wildcardPattern(text: string): RegExp | undefined {
   if (!WILDCARD.test(text)) return undefined;
-  const source = text.replaceAll('.', '\\.').replace(/\*+/g, '.*').replaceAll('?', '.').replaceAll('[!', '[^');
+  const pieces = text.replaceAll('.', '\\.').replaceAll('?', '.').replaceAll('[!', '[^').split(/\*+/);
+  // A piece between two stars keeps its first match. Trying the others too takes exponential time.
+  const source = pieces
+    .map((piece, at) => (at === 0 ? piece : at === pieces.length - 1 ? `.*${piece}` : `(?=(.*?${piece}))\\${at}`))
+    .join('');
   try {
     return new RegExp(`^${source}$`, 'i');
   } catch {
