@@ -43,7 +43,7 @@ const bookkeeping = (ino, generation) => ({
 
 for (const when of MOMENTS) {
   test(`damaged keys of the cluster, ${when}, cost no file and no node`, async (t) => {
-    const cluster = await startDamageable(t, { size: '4M' });
+    const cluster = await startDamageable(t);
     const { raw, nodes } = cluster;
     const { ino, handle } = await cluster.newFile(DATA);
     for (const damage of Object.values(KINDS)) {
@@ -90,13 +90,14 @@ for (const when of MOMENTS) {
 }
 
 test('no arena gets a second owner from a low counter, or from a key that calls it free', async (t) => {
-  const { raw, nodes, newFile, fsck } = await startDamageable(t);
+  const { raw, nodes, newFile, fsck, fill } = await startDamageable(t, { size: '4M' });
   const [a, b] = nodes;
   await newFile(DATA, a.nfs);
   await raw.plant({ arena_alloc_log: uint64(0), 'free_arena:0': 'free' });
   assert((await fsck()).includes('free_arena:0'));
   await newFile(DATA, b.nfs);
   assert.deepEqual(await raw.keys('arena:'), ['arena:a/0', 'arena:b/1']);
+  assert.equal(await fill(), 4 * MIB - 3 * BLOCK);
 });
 
 test('a damaged counter fails only the calls that need a new number from it, until it is mended', async (t) => {

@@ -5,8 +5,8 @@ const MIB = 1 << 20;
 const LOOK_EVERY_MS = 50;
 const NOT_STARTED = -1;
 
-/** The largest buffer is that of an NBD write. `stuckMs` is for one input. */
-export const CAPS = { heapBytes: 96 * MIB, residentBytes: 512 * MIB, bufferBytes: 32 * MIB, stuckMs: 20_000 };
+/** `bufferBytes` and `stuckMs` are for one input. */
+export const CAPS = { heapBytes: 96 * MIB, residentBytes: 512 * MIB, bufferBytes: MIB, stuckMs: 20_000 };
 
 /**
  * Feeds malformed inputs to the `PARSERS` of a module, in a thread that this one watches. Each input follows from the
@@ -30,7 +30,7 @@ export async function feed({ seed, inputs, first = 0, module = './parsers.js', c
       stuckMs = input === last && input !== NOT_STARTED ? stuckMs + LOOK_EVERY_MS : 0;
       last = input;
       heard.peakResidentBytes = Math.max(heard.peakResidentBytes, process.memoryUsage.rss());
-      if (stuckMs > caps.stuckMs) reject(new Error(`it hangs`));
+      if (stuckMs > caps.stuckMs) reject(new Error('it hangs'));
       if (heard.peakResidentBytes > caps.residentBytes) reject(new Error('it holds too much memory'));
     }, LOOK_EVERY_MS);
   });

@@ -8,6 +8,8 @@ import { mutate } from './mutate.js';
 const { module, seed, first, inputs, progress, caps } = workerData;
 const { PARSERS } = await import(module);
 const LOOK_EVERY = 64;
+// Most inputs end in an error, whose stack costs more than the parsing. A replay of one input has it.
+if (inputs > 1) Error.stackTraceLimit = 0;
 
 /** Memory that is never touched is not resident, so only the request for it shows. */
 let largestBytes = 0;
@@ -40,12 +42,13 @@ for (let input = first; input < first + inputs; input++) {
   const random = seeded(Math.imul(seed, 0x9e3779b1) + input);
   const parser = PARSERS[input % PARSERS.length];
   const [sample, feed] = random.pick(parser.cases);
+  largestBytes = 0;
   const isAccepted = await accepts(parser, feed, mutate(sample, random), random);
   assert(!(isAccepted && parser.isAlwaysRefused), 'it took a forgery');
-  assert(largestBytes <= caps.bufferBytes, `it asked for a buffer of ${largestBytes} bytes`);
+  assert(largestBytes <= (parser.bufferBytes ?? caps.bufferBytes), `it asked for a buffer of ${largestBytes} bytes`);
   counts[input % PARSERS.length][isAccepted ? 'accepted' : 'refused']++;
   // Rejections that nobody handles show only between turns of the event loop.
   if (input % LOOK_EVERY === 0) await setImmediate();
 }
 await setImmediate();
-parentPort.postMessage({ counts, largestBytes });
+parentPort.postMessage({ counts });

@@ -51,7 +51,7 @@ async function serve(bytes, random) {
     write: (offset, { length }) => use({ offset, length }),
     flush: async () => void uses++,
     trim: use,
-    zero: use,
+    zero: (range) => use(range),
     allocation: (range) => use(range, [{ length: range.length, isHole: true }]),
     close() {},
   };
@@ -116,7 +116,12 @@ function isTicket(bytes) {
 
 export const NBD_PARSERS = [
   { name: 'nbd server handshake', errors: [], cases: NBD_HANDSHAKES.map((bytes) => [bytes, entersExport]) },
-  { name: 'nbd server requests', errors: [], cases: NBD_REQUESTS.map((bytes) => [bytes, reachesVolume]) },
+  {
+    name: 'nbd server requests',
+    errors: [],
+    bufferBytes: 32 << 20,
+    cases: NBD_REQUESTS.map((bytes) => [bytes, reachesVolume]),
+  },
   {
     name: 'nbd client handshake',
     errors: [Disconnected, OptionRefused],

@@ -43,6 +43,8 @@ const fs = {
 };
 const handles = new Handles('5a'.repeat(32));
 const [directory, file] = [1, 2].map((ino) => handles.issue(handlePrefix([]), ino));
+// Their table grows with the inode number up to a limit. From here on it must not.
+handles.issue(handlePrefix([]), 2 ** 20 - 1);
 const exports = new ExportTable(runtime);
 await exports.replace(parseExports(['/ 127.0.0.1(rw)']));
 const admission = new Admission(clock, fs, handles, exports);
@@ -129,7 +131,6 @@ export const RPC_PARSERS = [
   {
     name: 'handles',
     errors: [NfsError, FsError],
-    /** Only a handle that was issued may open. */
     isAlwaysRefused: true,
     cases: [[file, (handle) => assert.deepEqual(handles.issue(handlePrefix([]), handles.open(handle)), handle)]],
   },

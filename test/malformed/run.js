@@ -10,7 +10,7 @@ if (![seed, first, inputs].every((value) => Number.isInteger(value) && value >= 
   process.exit(2);
 }
 
-const { counts, largestBytes, peakResidentBytes } = await feed({ seed, first, inputs });
+const { counts, peakResidentBytes } = await feed({ seed, first, inputs });
 const row = (name, ...numbers) => console.log(name.padEnd(24) + numbers.map((n) => `${n}`.padStart(10)).join(''));
 const mib = (bytes) => `${Math.ceil(bytes / 2 ** 20)} MiB`;
 const { user, system } = process.cpuUsage();
@@ -18,5 +18,5 @@ row('parser', 'accepted', 'refused');
 for (const { name, accepted, refused } of counts) row(name, accepted, refused);
 console.log(
   `${inputs} inputs of seed ${seed} in ${Math.round((user + system) / 1e6)} s of CPU. ` +
-    `Resident at most ${mib(peakResidentBytes)}, largest buffer ${mib(largestBytes)}.`,
+    `Resident at most ${mib(peakResidentBytes)}.`,
 );
