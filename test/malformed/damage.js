@@ -94,6 +94,13 @@ export async function startDamageable(t, options) {
       assert.equal(stderr, '');
       return JSON.parse(stdout).findings.map(({ key }) => key);
     },
+    /** Each gives its report, or one line that says why not. */
+    async assertReports() {
+      for (const command of ['status', 'members', 'arenas', 'locks', 'scrub']) {
+        const { stdout, stderr } = await ctl.run(command);
+        assert.match(stderr, stdout === '' ? /^etcfsctl: .*damaged.*\n$/ : /^$/, command);
+      }
+    },
     ctl,
   };
 }

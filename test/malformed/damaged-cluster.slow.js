@@ -61,6 +61,7 @@ for (const when of MOMENTS) {
     }
     await cluster.fill();
     assert.deepEqual(await cluster.nfs.contents(handle), DATA);
+    await cluster.assertReports();
     const named = await cluster.fsck();
     for (const key of ['arena_want:z', 'scan:z']) assert(named.includes(key), key);
     await cluster.stop();
@@ -80,6 +81,7 @@ for (const when of MOMENTS) {
       await cluster.plant(when, () => Object.fromEntries(part.map((key) => [key, 'free'])));
     await cluster.assertServing();
     assert.equal(await cluster.fill(), 4 * MIB - BLOCK);
+    await cluster.assertReports();
     const named = await cluster.fsck();
     assert.deepEqual(
       checked.filter((key) => !named.includes(key)),
@@ -88,6 +90,21 @@ for (const when of MOMENTS) {
     await cluster.stop();
   });
 }
+
+test('a damaged root, or record of a request, fails only the calls that need it', async (t) => {
+  const { raw, nfs, root, newFile, plant, fsck } = await startDamageable(t);
+  const { handle } = await newFile(DATA);
+  const earlier = await raw.keys('done:');
+  const resend = () => statusOf(nfs.withXid(7).mkdir(root, 'once'));
+  assert.equal(await resend(), 'OK');
+  await raw.plant({ [(await raw.keys('done:')).find((key) => !earlier.includes(key))]: 'garbage' });
+  assert.equal(await resend(), 'IO');
+  for (const when of MOMENTS) {
+    await plant(when, () => ({ 'inode:1': when }));
+    assert.deepEqual([await statusOf(nfs.getattr(root)), await fsck()], ['IO', ['inode:1']]);
+    await ok(nfs.write(handle, 0, DATA));
+  }
+});
 
 test('no arena gets a second owner from a low counter, or from a key that calls it free', async (t) => {
   const { raw, nodes, newFile, fsck, fill } = await startDamageable(t, { size: '4M' });

@@ -63,6 +63,7 @@ function fileWith(t, contents) {
 async function starting(id, ...args) {
   try {
     const started = await addNode(id, args, CAPPED);
+    assertUnharmed(started);
     assert.equal(await started.process.stop(), 0);
     return 'serves';
   } catch (error) {
