@@ -55,9 +55,9 @@ test('with no history, it spares those that the extent still names, until its fi
 test('if nothing tells where its data is, writes go to new arenas for as long as there are any', async (t) => {
   const { plantAndForget, newFile, fill, key, assertMends } = await withVictim(t);
   await plantAndForget({ [key]: 'garbage' });
-  await newFile(Buffer.alloc(MIB, 'o'));
+  await newFile(Buffer.alloc(DATA.length, 'o'));
   await assertMends();
 
   await plantAndForget({ [key]: 'garbage' });
-  assert.equal(await fill(), ROOM - MIB);
+  assert.equal(await fill(), ROOM - DATA.length);
 });
