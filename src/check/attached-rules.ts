@@ -1,5 +1,6 @@
 import type { Key, KeyValue } from '../etcd/etcd.js';
 import { under } from '../etcd/requests.js';
+import { MALFORMED_KEY } from '../meta/cluster-keys.js';
 import { FileType } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import { ROOT_INO } from '../meta/keys.js';
@@ -7,7 +8,7 @@ import { decodeQuota } from '../meta/plans/quota.js';
 import { MAX_VALUE_BYTES } from '../meta/plans/xattr.js';
 import { decodeDirectoryTimes, decodeIno } from '../meta/records.js';
 import { pagesOf, type Census, type Pass, type Tally } from './census.js';
-import { damaged, decodeOrReport, decodeQuietly, MALFORMED_KEY, type Report } from './finding.js';
+import { damaged, decodeOrReport, decodeQuietly, type Report } from './finding.js';
 import { deleteStray } from './repairs.js';
 
 // The small keys that belong to an inode, and must go with it.

@@ -1,10 +1,11 @@
 import { ABSENT, type Key, type KeyRange, type KeyValue, type Revision } from '../etcd/etcd.js';
 import { under } from '../etcd/requests.js';
+import { MALFORMED_KEY } from '../meta/cluster-keys.js';
 import { decodeInode, FileType, typeOf, type Inode } from '../meta/inode.js';
 import type { KeyReader } from '../meta/key-reader.js';
 import * as keys from '../meta/keys.js';
 import { ROOT_INO, type Ino } from '../meta/keys.js';
-import { damaged, decodeOrReport, MALFORMED_KEY, type Report } from './finding.js';
+import { damaged, decodeOrReport, type Report } from './finding.js';
 
 /** One pass over the store. */
 export interface Pass {

@@ -8,7 +8,7 @@ import { grown, type Format } from '../meta/format.js';
 import type { KeyReader } from '../meta/key-reader.js';
 import * as keys from '../meta/keys.js';
 import { decodeCounter } from '../meta/records.js';
-import { printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
 import { damaged, decodeOrReport, type Report } from './finding.js';
 
 /** What the cluster's own keys allow the files. A limit whose key is damaged is infinite. */

@@ -1,10 +1,12 @@
 import type { KeyValue } from '../etcd/etcd.js';
 import { under } from '../etcd/requests.js';
+import { MALFORMED_KEY } from '../meta/cluster-keys.js';
 import { FileType, typeOf } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
+import { isEntryName } from '../meta/names.js';
 import { decodeIno } from '../meta/records.js';
 import { decodeRecordOf, pagesOf, type Census, type Entry, type Pass, type Tally } from './census.js';
-import { damaged, decodeOrReport, decodeQuietly, MALFORMED_KEY, type Report } from './finding.js';
+import { damaged, decodeOrReport, decodeQuietly, type Report } from './finding.js';
 import { rehome } from './repairs.js';
 
 const ENTRY_KEY = /^dirent:(\d+)\/([^/\0]+)$/;
@@ -38,7 +40,7 @@ function entryOf(stored: KeyValue, census: Census, report: Report): Entry | unde
   const { key, revision } = stored;
   const [, number, name] = ENTRY_KEY.exec(key) ?? [];
   const directory = keys.parseIno(number);
-  if (!directory || !keys.isEntryName(name!)) return void report(damaged(key, MALFORMED_KEY));
+  if (!directory || !isEntryName(name as keys.Name)) return void report(damaged(key, MALFORMED_KEY));
   const ino = decodeOrReport(report, stored, decodeIno, directory);
   if (!ino && census.covers(directory)) census.of(directory).subdirectories = NaN;
   return ino && { key, revision, directory, ino };

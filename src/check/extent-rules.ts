@@ -1,17 +1,18 @@
 import type { KeyValue } from '../etcd/etcd.js';
 import { under } from '../etcd/requests.js';
+import { MALFORMED_KEY } from '../meta/cluster-keys.js';
 import { FileType } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import type { Ino } from '../meta/keys.js';
 import { parseExtent } from '../meta/records.js';
-import { printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
 import { BlockBitmap } from '../storage/block-bitmap.js';
 import { BLOCK_BYTES, blocksOf } from '../storage/blocks.js';
 import type { Extent } from '../storage/extent-map.js';
 import { endOf } from '../storage/spans.js';
 import { pagesOf, type Census, type Pass, type Tally } from './census.js';
 import type { Bounds } from './cluster-rules.js';
-import { damaged, decodeOrReport, decodeQuietly, MALFORMED_KEY } from './finding.js';
+import { damaged, decodeOrReport, decodeQuietly } from './finding.js';
 
 const EXTENT_KEY = /^extent:(\d+)\/(?:0|[1-9]\d*)$/;
 

@@ -1,6 +1,7 @@
 import type { Key, KeyValue } from '../etcd/etcd.js';
 import type { Ino } from '../meta/keys.js';
-import { messageOf, printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
+import { messageOf } from '../runtime/refusal.js';
 import type { Repair } from './repairs.js';
 import { RULES, type Rule } from './rules.js';
 
@@ -15,8 +16,6 @@ export interface Finding {
 }
 
 export type Report = (finding: Finding) => void;
-
-export { MALFORMED_KEY } from '../meta/cluster-keys.js';
 
 export const damaged = (key: Key, detail: string, ino?: Ino): Finding => ({ rule: 'damaged-record', key, ino, detail });
 

@@ -1,6 +1,6 @@
 import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
-import { printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
 import type { Survey } from './survey.js';
 
 /** A damaged key may be of any length. */

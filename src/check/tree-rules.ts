@@ -2,7 +2,7 @@ import { FileType } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import { ROOT_INO, type Ino } from '../meta/keys.js';
 import { decodeIno } from '../meta/records.js';
-import { printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
 import type { Census, Pass, Tally } from './census.js';
 import { decodeQuietly } from './finding.js';
 import { rehome, removeExtraName } from './repairs.js';

@@ -5,7 +5,7 @@ import * as keys from '../meta/keys.js';
 import type { Ino } from '../meta/keys.js';
 import type { Quota } from '../meta/plans/quota.js';
 import { decodeIno } from '../meta/records.js';
-import { eachAtOnce } from './at-once.js';
+import { eachAtOnce } from '../runtime/at-once.js';
 import { decodeQuietly } from './finding.js';
 
 const DIRECTORIES_AT_ONCE = 16;

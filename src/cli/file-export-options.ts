@@ -1,8 +1,8 @@
 import type { Command } from 'commander';
 import type { NbdOptions } from '../daemon/nbd-service.js';
-import { isDots, MAX_NAME_BYTES } from '../fs/paths.js';
 import type { FileExport } from '../gateway/file-exports.js';
 import type { Name } from '../meta/keys.js';
+import { isDots, MAX_NAME_BYTES } from '../meta/names.js';
 import { MOST_NAME_BYTES } from '../nbd/protocol.js';
 import type { Address } from '../runtime/network.js';
 import { Refusal } from '../runtime/refusal.js';

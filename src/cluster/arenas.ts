@@ -8,6 +8,7 @@ import type { Store } from '../meta/store.js';
 import type { BlockBitmap } from '../storage/block-bitmap.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
 import type { Session } from './join.js';
+import { memberOf } from './members.js';
 import type { Route } from './route.js';
 import { arenasOf, knownRuns } from './runs.js';
 
@@ -29,7 +30,7 @@ export function arenaBlocks(id: number, arenaBytes: number, deviceBytes: number)
 /** Whether the run that wrote an arena's key is a member still. If not, the arena is in quarantine. */
 export function hasLiveOwner(cache: Cache, { key, revision }: KeyValue): boolean {
   const node = keys.partsOf(key)[0]!;
-  return revision > (cache.table(keys.MEMBERS).get(keys.membership(node))?.revision ?? Infinity);
+  return revision > (memberOf(cache, node)?.revision ?? Infinity);
 }
 
 /** The free space that nobody may use until a fence is confirmed, or its node returns. */

@@ -1,5 +1,6 @@
 import { execFile } from 'node:child_process';
-import { printable, Refusal } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
+import { Refusal } from '../runtime/refusal.js';
 import type { Fencer } from './fencing.js';
 import type { KnownRun } from './runs.js';
 

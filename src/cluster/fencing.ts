@@ -10,6 +10,7 @@ import { sleep } from '../runtime/waiting.js';
 import type { Writer } from '../storage/extent-map.js';
 import { planFreeArena } from './arenas.js';
 import type { Session } from './join.js';
+import { memberOf } from './members.js';
 import type { Readers } from './readers.js';
 import { arenasOf, knownRuns, type KnownRun } from './runs.js';
 
@@ -72,7 +73,7 @@ export class Fencing {
     const { cache } = store;
     const generation = cache.table(keys.GENERATIONS).get(keys.generation(run.node));
     if (generation?.value.equals(encodeUint64(run.generation))) {
-      const isMember = cache.table(keys.MEMBERS).get(keys.membership(run.node));
+      const isMember = memberOf(cache, run.node);
       if (!isMember && !cache.table(keys.FENCE_CLAIMS).get(keys.fenceClaim(run.node)))
         await this.fence(run, generation);
       return;

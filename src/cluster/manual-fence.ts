@@ -9,6 +9,7 @@ import { Refusal } from '../runtime/refusal.js';
 import { hasLiveOwner, idOf, planFreeArena } from './arenas.js';
 import { markCutOff, raiseGeneration } from './fencing.js';
 import type { Host } from './host.js';
+import { memberOf } from './members.js';
 import { generationIn, knownRuns, type KnownRun } from './runs.js';
 import { waitUntil, type Visit } from './visit.js';
 
@@ -41,7 +42,7 @@ export function fenceOf(cache: Cache, node: string): Fence | undefined {
   const arenas = quarantinedArenas(cache, node)
     .map(idOf)
     .sort((a, b) => a - b);
-  const isMember = cache.table(keys.MEMBERS).get(keys.membership(node)) !== undefined;
+  const isMember = memberOf(cache, node) !== undefined;
   const isOpen = !isMember && runsOf(cache, node).some((run) => !isShutOut(cache, run));
   if (!isOpen) return arenas.length > 0 ? { node, state: 'quarantined', fencer: null, arenas } : undefined;
   const fencer = cache.table(keys.FENCE_CLAIMS).get(keys.fenceClaim(node))?.value.toString('latin1') ?? null;
@@ -85,7 +86,7 @@ export async function expel(visit: Visit, node: string, timeoutMs: number): Prom
  */
 export async function confirmCutOff({ store }: Visit, node: string, host: Host): Promise<number[]> {
   const { cache } = store;
-  const member = cache.table(keys.MEMBERS).get(keys.membership(node));
+  const member = memberOf(cache, node);
   const past = runsOf(cache, node).filter((run) => !member || isShutOut(cache, run));
   if (member && past.length === 0 && quarantinedArenas(cache, node).length === 0)
     throw new Refusal(`node ${node} is still a member; stop it, and confirm once its lease has run out`);

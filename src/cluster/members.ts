@@ -1,5 +1,6 @@
-import type { Etcd } from '../etcd/etcd.js';
+import type { Etcd, KeyValue } from '../etcd/etcd.js';
 import { getUnder, txn } from '../etcd/requests.js';
+import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
 import { decoded } from '../meta/records.js';
 import { generationIn } from './runs.js';
@@ -27,6 +28,10 @@ export function decodeMembership(value: Buffer): MembershipRecord {
     throw new Error('a field is missing');
   return record;
 }
+
+/** The node's `membership:` key, if the cache shows one. */
+export const memberOf = (cache: Cache, node: string): KeyValue | undefined =>
+  cache.table(keys.MEMBERS).get(keys.membership(node));
 
 export async function listMembers(etcd: Etcd): Promise<Member[]> {
   const [members, generations] = (await etcd.txn(txn([], [getUnder(keys.MEMBERS), getUnder(keys.GENERATIONS)])))

@@ -2,7 +2,7 @@ import { createHmac, timingSafeEqual } from 'node:crypto';
 import type { Revision } from '../etcd/etcd.js';
 import { addressesUnder, isWildcard } from '../rpc/addresses.js';
 import { CallFailed, noneIfFailed, openStream, type Line } from '../rpc/client.js';
-import { NULL_PROCEDURE, type Handler, type Program } from '../rpc/message.js';
+import { NULL_PROCEDURE, type Handler, type Program } from '../rpc/program.js';
 import type { Address } from '../runtime/network.js';
 import type { Dial } from './peers.js';
 import type { ReadLease } from './read-lease.js';

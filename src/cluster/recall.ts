@@ -3,7 +3,8 @@ import { put } from '../etcd/requests.js';
 import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
 import type { Ino } from '../meta/keys.js';
-import { printable, Refusal } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
+import { Refusal } from '../runtime/refusal.js';
 import { waitUntil, type Visit } from './visit.js';
 
 /** The key of the inode's exclusive lock. Its holder may have changes that etcd does not show. */

@@ -2,7 +2,8 @@ import type { KeyValue } from '../etcd/etcd.js';
 import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
 import { decodeCounter } from '../meta/records.js';
-import { messageOf, printable, Refusal } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
+import { messageOf, Refusal } from '../runtime/refusal.js';
 import type { Writer } from '../storage/extent-map.js';
 import type { ProcessIdentity } from './host.js';
 

@@ -10,7 +10,7 @@ import { sleep } from '../runtime/waiting.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
 import { Allocator, type Stream } from './allocator.js';
 import { Arenas, quarantinedBytes, type Claimed } from './arenas.js';
-import type { DeviceSize } from './growth.js';
+import type { DeviceSize } from './device-size.js';
 import type { Session } from './join.js';
 import type { Readers } from './readers.js';
 import type { Route } from './route.js';

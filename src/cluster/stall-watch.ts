@@ -1,9 +1,7 @@
 import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
 import { Ended, type Clock } from '../runtime/runtime.js';
-
-/** A request that has waited this long was stalled. */
-const STALLED_MS = 1000;
+import { STALLED_MS } from '../runtime/waiting.js';
 
 /**
  * While a node stalls, its clients may move to a peer, send their requests again there, and go on to newer ones.

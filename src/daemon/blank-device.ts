@@ -6,7 +6,8 @@ import { messageOf, Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import type { Blocks } from '../storage/device.js';
 import { makeSparseFile, withDevice } from '../storage/file-device.js';
-import { looksBlank, readLabel } from '../storage/label.js';
+import { readLabel } from '../storage/label.js';
+import { looksBlank } from '../storage/signatures.js';
 import { refusingNbd, type DeviceAccess } from './device-access.js';
 
 export interface BlankDeviceOptions extends DeviceAccess {

@@ -13,7 +13,8 @@ import { Refusal } from '../runtime/refusal.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { blockFloor } from '../storage/blocks.js';
 import type { Blocks } from '../storage/device.js';
-import { wipeSignatures, writeLabel } from '../storage/label.js';
+import { writeLabel } from '../storage/label.js';
+import { wipeSignatures } from '../storage/signatures.js';
 import { withBlankDevice, type BlankDeviceOptions } from './blank-device.js';
 import { withEtcd } from './connect.js';
 

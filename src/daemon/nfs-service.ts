@@ -10,7 +10,7 @@ import type { LocalHost } from '../nlm/holding.js';
 import { startLockManager } from '../nlm/lock-manager.js';
 import { isLoopback } from '../rpc/addresses.js';
 import { DatagramServer } from '../rpc/datagram-server.js';
-import type { Peer } from '../rpc/message.js';
+import type { Peer } from '../rpc/program.js';
 import { RpcServer } from '../rpc/server.js';
 import type { Address } from '../runtime/network.js';
 import { Refusal } from '../runtime/refusal.js';

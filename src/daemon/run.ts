@@ -1,7 +1,7 @@
 import { Scrubber } from '../check/scrubber.js';
+import { DeviceSize } from '../cluster/device-size.js';
 import { drainRequested } from '../cluster/drain.js';
 import { Fencing, type Fencer } from '../cluster/fencing.js';
-import { DeviceSize } from '../cluster/growth.js';
 import type { Host } from '../cluster/host.js';
 import { join, type Session } from '../cluster/join.js';
 import { Membership } from '../cluster/membership.js';

@@ -106,6 +106,9 @@ export function isFault(error: unknown, fault: EtcdFault): error is EtcdError {
 /** The user lacks a role. It counts as `unsure`, so that callers wait for an operator. */
 export const isDenied = ({ message }: EtcdError): boolean => /(etcdserver|auth): permission denied/.test(message);
 
+/** etcd's default limit. */
+export const READS_PER_TXN = 128;
+
 /** Each call is sent once, has a deadline, and fails with an `EtcdError`. */
 export interface Etcd {
   get(request: Get): Promise<Page>;

@@ -2,7 +2,7 @@ import * as http2 from 'node:http2';
 import * as net from 'node:net';
 import { unescape } from 'node:querystring';
 import * as tls from 'node:tls';
-import type { Certificates } from '../runtime/network.js';
+import { formatAddress, type Certificates } from '../runtime/network.js';
 import { messageOf } from '../runtime/refusal.js';
 import { MessageSplitter } from './grpc-framing.js';
 
@@ -41,7 +41,7 @@ export function callHeaders({ host, port, tls }: Target, path: string, metadata:
     ':method': 'POST',
     ':scheme': tls ? 'https' : 'http',
     ':path': path,
-    ':authority': `${net.isIPv6(host) ? `[${host}]` : host}:${port}`,
+    ':authority': formatAddress({ host, port }),
     te: 'trailers',
     'content-type': 'application/grpc',
     ...metadata,

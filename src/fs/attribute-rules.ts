@@ -16,9 +16,6 @@ import {
   WRITE,
 } from './permissions.js';
 
-/** Offsets must stay exact as numbers, also when rounded up to a block. */
-export { MAX_FILE_BYTES };
-
 /** What a caller asks to set. */
 export interface NewAttributes {
   readonly mode?: number | undefined;

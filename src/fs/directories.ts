@@ -5,10 +5,11 @@ import { FsError } from '../meta/fs-error.js';
 import { FileType, isDirectory, typeOf, type Inode } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import type { Ino, Name } from '../meta/keys.js';
+import { checkName, DOT, DOT_DOT } from '../meta/names.js';
 import type { Place } from '../meta/plans/create.js';
 import type { Meter } from '../runtime/meter.js';
 import type { Caller } from './caller.js';
-import { checkName, DOT, DOT_DOT, isWithin, parentWithin, resolveDirectory } from './paths.js';
+import { isWithin, parentWithin, resolveDirectory } from './paths.js';
 import { EXECUTE, READ, requireRights } from './permissions.js';
 
 export interface Listed {

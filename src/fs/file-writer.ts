@@ -1,7 +1,7 @@
 import type { Space } from '../cluster/space.js';
 import { FsError } from '../meta/fs-error.js';
 import type { History } from '../meta/history.js';
-import type { Inode } from '../meta/inode.js';
+import { MAX_FILE_BYTES, type Inode } from '../meta/inode.js';
 import type { Ino } from '../meta/keys.js';
 import { NO_CHANGE } from '../meta/plan.js';
 import { planAttributes } from '../meta/plans/inode-change.js';
@@ -9,7 +9,6 @@ import { allFinished } from '../runtime/waiting.js';
 import { BLOCK_BYTES, blockCeil, blockFloor, type BlockRun } from '../storage/blocks.js';
 import { DiskError } from '../storage/disk.js';
 import type { Span } from '../storage/spans.js';
-import { MAX_FILE_BYTES } from './attribute-rules.js';
 import type { Caller } from './caller.js';
 import type { FileReader } from './file-reader.js';
 import type { LockedFile, Publisher } from './locked-file.js';

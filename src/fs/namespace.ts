@@ -5,6 +5,7 @@ import { counterTooLow, InodeNumbers } from '../meta/inode-numbers.js';
 import { changed, FileType, isDirectory, isRegular, type Inode } from '../meta/inode.js';
 import * as keys from '../meta/keys.js';
 import type { Ino } from '../meta/keys.js';
+import { checkOwnName, DOT_DOT } from '../meta/names.js';
 import { combine, NO_CHANGE, withResult, type Plan } from '../meta/plan.js';
 import { planCreate, planLink, type Place } from '../meta/plans/create.js';
 import { entryAt, planRmdir, planUnlink, type Remover } from '../meta/plans/remove.js';
@@ -16,7 +17,6 @@ import type { Attributes } from './attributes.js';
 import type { Caller, Change } from './caller.js';
 import { commitChange, type Changed } from './changes.js';
 import type { LockedFiles } from './locked-files.js';
-import { checkOwnName, DOT_DOT } from './paths.js';
 import { EXECUTE, isRoot, requireRemovable, requireRights, WRITE } from './permissions.js';
 
 const MAX_TARGET_BYTES = 4095;

@@ -1,25 +1,9 @@
 import type { View } from '../meta/cache/view.js';
-import { FsError, isErrno, type Errno } from '../meta/fs-error.js';
+import { isErrno } from '../meta/fs-error.js';
 import { ROOT_INO, type Ino, type Name } from '../meta/keys.js';
+import { checkName } from '../meta/names.js';
 import { entryAt } from '../meta/plans/remove.js';
 import { ancestry } from '../meta/plans/rename.js';
-
-export const MAX_NAME_BYTES = 255;
-export const DOT = '.' as Name;
-export const DOT_DOT = '..' as Name;
-
-export const isDots = (name: Name): boolean => name === DOT || name === DOT_DOT;
-
-export function checkName(name: Name): void {
-  if (name.length > MAX_NAME_BYTES) throw new FsError('ENAMETOOLONG');
-  if (name === '' || name.includes('/') || name.includes('\0')) throw new FsError('EINVAL');
-}
-
-/** For a name that is to be made or removed. */
-export function checkOwnName(name: Name, ifDots: Errno): void {
-  checkName(name);
-  if (isDots(name)) throw new FsError(ifDots);
-}
 
 /** The directory at a path. Symlinks are not followed. */
 export function resolveDirectory(view: View, path: readonly Name[], from = ROOT_INO): Ino {

@@ -2,7 +2,8 @@ import { FsError } from '../meta/fs-error.js';
 import type { History } from '../meta/history.js';
 import * as keys from '../meta/keys.js';
 import type { Ino, Name } from '../meta/keys.js';
-import { checkXattrName, planXattr, PUBLISH_XATTR } from '../meta/plans/xattr.js';
+import { checkName } from '../meta/names.js';
+import { planXattr, PUBLISH_XATTR } from '../meta/plans/xattr.js';
 import type { Store } from '../meta/store.js';
 import type { Attributes } from './attributes.js';
 import type { Caller } from './caller.js';
@@ -20,7 +21,7 @@ export class Xattrs {
 
   get(caller: Caller, ino: Ino, name: Name): Promise<Buffer> {
     return this.store.cache.read((view) => {
-      checkXattrName(name);
+      checkName(name);
       requireRights(caller, view.inode(ino).value, READ);
       const stored = view.bytes(keys.xattr(ino, name));
       if (!stored) throw new FsError('ENODATA');

@@ -4,7 +4,7 @@ import { FsError } from '../meta/fs-error.js';
 import type { Name } from '../meta/keys.js';
 import { OptionRefused, Refused } from '../nbd/protocol.js';
 import type { Catalog, Client, Volume } from '../nbd/volume.js';
-import { printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { FileVolume } from './file-volume.js';
 import type { StaleConnections } from './stale-connections.js';

@@ -1,7 +1,16 @@
-import { ABSENT, isFault, type Etcd, type Key, type KeyValue, type Revision, type WatchEvent } from '../etcd/etcd.js';
+import {
+  ABSENT,
+  isFault,
+  READS_PER_TXN,
+  type Etcd,
+  type Key,
+  type KeyValue,
+  type Revision,
+  type WatchEvent,
+} from '../etcd/etcd.js';
 import { patiently } from '../etcd/patience.js';
 import { get, txn, under } from '../etcd/requests.js';
-import { printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
 import { Rounds } from '../runtime/rounds.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { backOff } from '../runtime/waiting.js';
@@ -11,7 +20,7 @@ import { LABEL_BLOCKS } from '../storage/label.js';
 import type { Cache } from './cache/cache.js';
 import { blocksIn, DamagedExtents, MOST_EXTENTS_SEARCHED, MOST_PLACE_BYTES, usedBytesOf } from './damaged-extents.js';
 import { holdHistory } from './history.js';
-import { KeyReader, READS_PER_TXN } from './key-reader.js';
+import { KeyReader } from './key-reader.js';
 import { ARENA_COUNTER, EXTENTS, FORMAT } from './keys.js';
 
 const LONGEST_SCAN_SECONDS = 120;

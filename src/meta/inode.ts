@@ -16,6 +16,7 @@ export type FileType = (typeof FileType)[keyof typeof FileType];
 export const PERMISSION_BITS = 0o7777;
 export const SECTOR_BYTES = 512;
 export const MAX_LINKS = 2 ** 31 - 1;
+/** Offsets must stay exact as numbers, also when rounded up to a block. */
 export const MAX_FILE_BYTES = 2 ** 52;
 
 const TYPE_BITS = 0o170000;

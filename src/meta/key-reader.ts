@@ -1,6 +1,7 @@
 import {
   EtcdError,
   isFault,
+  READS_PER_TXN,
   type Etcd,
   type Get,
   type Key,
@@ -16,7 +17,6 @@ import { lifetimeWithin, type Runtime } from '../runtime/runtime.js';
 import { holdHistory } from './history.js';
 import { HEAD } from './keys.js';
 
-export const READS_PER_TXN = 128;
 const SNAPSHOT_PAGE_KEYS = 10_000;
 /** Keeps a page of values of up to 64 KiB within 16 MiB. */
 const LARGE_VALUES_PAGE_KEYS = 250;

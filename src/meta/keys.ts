@@ -113,9 +113,6 @@ export function parseIno(text: string | undefined): Ino | undefined {
   return Number.isSafeInteger(ino) && ino > 0 && `${ino}` === text ? (ino as Ino) : undefined;
 }
 
-/** Whether a client could have made an entry of this name. */
-export const isEntryName = (name: string): boolean => /^(?!\.\.?$)[^/\0]{1,255}$/.test(name);
-
 /** `inode:` of `inode:7`. Empty for a key with no colon. */
 export const familyOf = (key: Key): Key => key.slice(0, key.indexOf(':') + 1);
 /** `dirent:7/` of `dirent:7/a`. Empty for a key with no slash. */

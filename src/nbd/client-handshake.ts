@@ -1,5 +1,5 @@
 import type { Address, Certificates } from '../runtime/network.js';
-import { printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
 import type { Channel } from './channel.js';
 import { Fields, sized, u16, u32 } from './fields.js';
 import * as nbd from './protocol.js';

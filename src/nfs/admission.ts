@@ -3,16 +3,13 @@ import type { Caller } from '../fs/caller.js';
 import type { Filesystem } from '../fs/filesystem.js';
 import { FsError } from '../meta/fs-error.js';
 import type { Ino } from '../meta/keys.js';
-import { isPrivileged, type Call, type Peer } from '../rpc/message.js';
+import { isPrivileged, type Call, type Peer } from '../rpc/program.js';
 import type { Clock } from '../runtime/runtime.js';
-import { andThen, type Soon } from '../runtime/waiting.js';
+import { andThen, STALLED_MS, type Soon } from '../runtime/waiting.js';
 import type { ExportTable, Served } from './export-table.js';
 import { credentialsUnder, type Rule } from './exports.js';
 import { hasPrefix, type Handles } from './handles.js';
 import type { ServerGroups } from './server-groups.js';
-
-/** A call that has waited this long to get here, as for a name service, has sat through a stall. */
-const STALLED_MS = 1000;
 
 export interface Admitted {
   readonly within: Served;
@@ -65,6 +62,7 @@ export class Admission {
     return andThen(this.groups && !isSquashed ? this.groups.complete(credential) : credential, (who) => {
       const { uid, gid, groups } = credentialsUnder(rule, who);
       const { arrivedMs, peer } = exchange;
+      // It may have waited to get here, as for a name service.
       const lateSinceMs = this.clock.monotonicMs() - arrivedMs > STALLED_MS ? arrivedMs : undefined;
       const stalledSinceMs = (): number | undefined => exchange.stalledSinceMs() ?? lateSinceMs;
       return this.fs.admit({ uid, gid, groups, root: within.path, id, isAbandoned: peer.isGone, stalledSinceMs });

@@ -3,6 +3,7 @@ import type { Change } from '../fs/caller.js';
 import { FsError } from '../meta/fs-error.js';
 import { FileType, PERMISSION_BITS, SECTOR_BYTES, typeOf, type Inode } from '../meta/inode.js';
 import type { Name } from '../meta/keys.js';
+import { isMalformed } from '../meta/names.js';
 import type { Timestamp } from '../meta/timestamp.js';
 import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
 
@@ -36,7 +37,7 @@ export const readTime = (args: XdrReader): Timestamp => ({ seconds: args.uint32(
 /** Section 3.2 has ACCES for a name that no file can have, where POSIX would say EINVAL. */
 export function readName(args: XdrReader): Name {
   const name = args.string();
-  if (name === '' || name.includes('/') || name.includes('\0')) throw new FsError('EACCES');
+  if (isMalformed(name)) throw new FsError('EACCES');
   return name as Name;
 }
 

@@ -1,7 +1,7 @@
 import { createReadStream } from 'node:fs';
 import { buffer } from 'node:stream/consumers';
-import { MAX_NAME_BYTES } from '../fs/paths.js';
 import type { Name } from '../meta/keys.js';
+import { MAX_NAME_BYTES } from '../meta/names.js';
 import { messageOf, Refusal } from '../runtime/refusal.js';
 import { parseClients } from './export-clients.js';
 import { DEFAULT_OPTIONS, parseOptions } from './export-options.js';
@@ -12,6 +12,8 @@ const MOST_FILE_BYTES = 1 << 20;
 const WORD = /#.*|(?:"[^"]*"?|\([^)]*\)?|[^\s"(])+/g;
 /** In a path, only quotes do. */
 const PATH = /^\s*((?:"[^"]*"|[^\s"])*)(.*)$/s;
+/** What follows this no-break space may be more of the path, or a client. */
+const PATH_OR_CLIENT = /^\s*\/[^\s"]*\u00a0+[^\s(][^ \t(]*[ \t]+[^\s#]/;
 const OPEN_LIST = /^[^(]*\([^)]*$/;
 
 type Refuse = (why: string) => never;
@@ -77,6 +79,7 @@ function entriesOf(text: string, refuseLine: (number: number) => Refuse): Word[]
     carried = goesOn && OPEN_LIST.test(bare) && bare.length < MOST_PATH_BYTES ? bare : '';
     if (bare !== carried) words.push(bare);
     const refuse = refuseLine(Math.min(index + 1, lines.length));
+    if (PATH_OR_CLIENT.test(line)) refuse('a no-break space follows the path; type a plain one, or quote the path');
     for (const word of words) entry.push({ text: word, refuse });
     if (!goesOn) entries.push([]);
   });

@@ -1,4 +1,4 @@
-import { isPrivileged, type Peer } from '../rpc/message.js';
+import { isPrivileged, type Peer } from '../rpc/program.js';
 import { Memo } from '../runtime/memo.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { andThen, type Soon } from '../runtime/waiting.js';

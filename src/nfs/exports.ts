@@ -1,6 +1,6 @@
 import type { Credentials } from '../fs/caller.js';
-import { DOT, DOT_DOT } from '../fs/paths.js';
 import type { Name } from '../meta/keys.js';
+import { DOT, DOT_DOT } from '../meta/names.js';
 import type { Clients } from './export-clients.js';
 import type { ExportOptions } from './export-options.js';
 

@@ -1,7 +1,6 @@
-import { MAX_FILE_BYTES } from '../fs/attribute-rules.js';
 import { EXECUTE, READ, rightsOf, WRITE } from '../fs/permissions.js';
 import { FsError } from '../meta/fs-error.js';
-import { FileType, isDirectory, typeOf, type Inode } from '../meta/inode.js';
+import { FileType, isDirectory, MAX_FILE_BYTES, typeOf, type Inode } from '../meta/inode.js';
 import { readNewAttributes, readTime } from './codec.js';
 import { MOST_TRANSFER_BYTES, ok, withAttributes, withChange, type Procedure } from './procedure.js';
 

@@ -1,6 +1,5 @@
-import { MAX_FILE_BYTES } from '../fs/attribute-rules.js';
-import { MAX_NAME_BYTES } from '../fs/paths.js';
-import { MAX_LINKS } from '../meta/inode.js';
+import { MAX_FILE_BYTES, MAX_LINKS } from '../meta/inode.js';
+import { MAX_NAME_BYTES } from '../meta/names.js';
 import { BLOCK_BYTES } from '../storage/blocks.js';
 import { MOST_TRANSFER_BYTES, ok, withAttributes, type Procedure } from './procedure.js';
 

@@ -1,7 +1,7 @@
 import type { Logger } from 'pino';
 import type { Format } from '../meta/format.js';
 import { FsError } from '../meta/fs-error.js';
-import { NULL_PROCEDURE, type Call, type Handler, type Peer, type Program } from '../rpc/message.js';
+import { NULL_PROCEDURE, type Call, type Handler, type Peer, type Program } from '../rpc/program.js';
 import type { XdrWriter } from '../rpc/xdr.js';
 import { messageOf } from '../runtime/refusal.js';
 import { identify, type Admission, type Admitted } from './admission.js';

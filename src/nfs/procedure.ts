@@ -2,7 +2,7 @@ import type { Caller, Change } from '../fs/caller.js';
 import type { Filesystem } from '../fs/filesystem.js';
 import type { Inode } from '../meta/inode.js';
 import type { Ino } from '../meta/keys.js';
-import type { Exchange } from '../rpc/message.js';
+import type { Exchange } from '../rpc/program.js';
 import type { XdrReader, XdrWriter } from '../rpc/xdr.js';
 import { writeAttributes, writeChange, writeOptionalAttributes } from './codec.js';
 import { Status } from './status.js';

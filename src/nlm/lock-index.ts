@@ -1,7 +1,7 @@
 import { ABSENT, type Key, type KeyValue, type Revision } from '../etcd/etcd.js';
 import { FsError } from '../meta/fs-error.js';
 import { partsOf, type Ino } from '../meta/keys.js';
-import { printable } from '../runtime/refusal.js';
+import { printable } from '../runtime/printable.js';
 import { decodeHolding, fileKeys, guardKey, sizeOf, type Holding } from './holding.js';
 
 export interface LockedFile {

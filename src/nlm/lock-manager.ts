@@ -1,7 +1,7 @@
 import type { Store } from '../meta/store.js';
 import type { Admission } from '../nfs/admission.js';
 import type { DatagramServer } from '../rpc/datagram-server.js';
-import type { Program } from '../rpc/message.js';
+import type { Program } from '../rpc/program.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { Callbacks } from './callbacks.js';
 import { FileLocks } from './file-locks.js';

@@ -5,7 +5,7 @@ import { identify, type Admission, type Admitted } from '../nfs/admission.js';
 import { NfsError } from '../nfs/status.js';
 import { isLoopback } from '../rpc/addresses.js';
 import { noneIfFailed } from '../rpc/client.js';
-import { NULL_PROCEDURE, type Call, type Handler, type Procedure, type Program } from '../rpc/message.js';
+import { NULL_PROCEDURE, type Call, type Handler, type Procedure, type Program } from '../rpc/program.js';
 import type { XdrWriter } from '../rpc/xdr.js';
 import { Queues } from '../runtime/queues.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';

@@ -1,6 +1,6 @@
 import { isLoopback } from '../rpc/addresses.js';
 import { noneIfFailed, openStream } from '../rpc/client.js';
-import { Unavailable, type Call, type Program } from '../rpc/message.js';
+import { Unavailable, type Call, type Program } from '../rpc/program.js';
 import type { XdrWriter } from '../rpc/xdr.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { MOST_OBJECT_BYTES } from './codec.js';

@@ -1,8 +1,8 @@
 import { noneIfRefused } from '../meta/fs-error.js';
 import type { Admission } from '../nfs/admission.js';
 import { isLoopback } from '../rpc/addresses.js';
-import type { Peer } from '../rpc/message.js';
-import { printable } from '../runtime/refusal.js';
+import type { Peer } from '../rpc/program.js';
+import { printable } from '../runtime/printable.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
 import type { FileLocks } from './file-locks.js';

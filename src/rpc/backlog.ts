@@ -1,5 +1,5 @@
-/** A connection that is not read for this long has stalled. */
-const UNREAD_MS = 1000;
+import { STALLED_MS } from '../runtime/waiting.js';
+
 /** A socket that gives nothing for this long has no older calls in it. */
 const DRAINED_MS = 250;
 /** Nor has one that is never that quiet, once it has been waited on for this long in all. */
@@ -37,7 +37,7 @@ export class Backlog {
 
   /** It has room, and is about to look for a call. */
   reading(nowMs: number): void {
-    if (this.pausedMs !== undefined && nowMs - this.pausedMs > UNREAD_MS) this.stalled(this.pausedMs, nowMs);
+    if (this.pausedMs !== undefined && nowMs - this.pausedMs > STALLED_MS) this.stalled(this.pausedMs, nowMs);
     this.pausedMs = undefined;
     this.hungryMs ??= nowMs;
   }

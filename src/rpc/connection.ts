@@ -6,8 +6,8 @@ import { Backlog } from './backlog.js';
 import type { Budgets } from './budget.js';
 import { answer } from './dispatch.js';
 import type { Intake } from './intake.js';
-import type { Exchange, Peer, Program } from './message.js';
 import { Outbox } from './outbox.js';
+import type { Exchange, Peer, Program } from './program.js';
 import { FramingError, RecordReader } from './record-marking.js';
 import { MOST_SMALL_BYTES, Room } from './room.js';
 

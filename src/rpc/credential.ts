@@ -1,4 +1,5 @@
-import { AUTH_NULL, AUTH_SHORT, AUTH_UNIX, AuthFault, MOST_AUTH_BYTES, type UnixCredential } from './message.js';
+import { AUTH_NULL, AUTH_SHORT, AUTH_UNIX, AuthFault, MOST_AUTH_BYTES } from './message.js';
+import type { UnixCredential } from './program.js';
 import { XdrError, type XdrReader } from './xdr.js';
 
 const MOST_MACHINE_NAME_BYTES = 255;

@@ -1,7 +1,7 @@
 import type { Runtime } from '../runtime/runtime.js';
 import { readCredential } from './credential.js';
-import { Accept, accepted, CALL, RPC_VERSION, unauthenticated, Unavailable, wrongRpcVersion } from './message.js';
-import type { Exchange, Program } from './message.js';
+import { Accept, accepted, CALL, RPC_VERSION, unauthenticated, wrongRpcVersion } from './message.js';
+import { Unavailable, type Exchange, type Program } from './program.js';
 import { FramingError } from './record-marking.js';
 import { XdrError, XdrReader, type XdrWriter } from './xdr.js';
 

@@ -1,8 +1,6 @@
-import type { Transport } from './addresses.js';
-import type { Room } from './room.js';
 import { XdrError, XdrReader, XdrWriter } from './xdr.js';
 
-// The messages of ONC RPC version 2, RFC 5531, and what a program sees of them.
+// The messages of ONC RPC version 2, RFC 5531.
 
 export const RPC_VERSION = 2;
 export const CALL = 0;
@@ -25,74 +23,6 @@ export const AUTH_NULL = 0;
 export const AUTH_UNIX = 1;
 export const AUTH_SHORT = 2;
 export const MOST_AUTH_BYTES = 400;
-const FIRST_UNPRIVILEGED_PORT = 1024;
-
-export interface UnixCredential {
-  readonly uid: number;
-  readonly gid: number;
-  readonly groups: readonly number[];
-}
-
-/** Where a call came from. */
-export interface Peer {
-  /** An IPv4 client has its dotted form, also on an IPv6 socket. */
-  readonly address: string;
-  readonly port: number;
-  readonly transport: Transport;
-  /** The address of ours that it called. */
-  readonly called: string;
-  readonly isGone: () => boolean;
-}
-
-/** Whether only root could have bound its port. */
-export const isPrivileged = ({ port }: Pick<Peer, 'port'>): boolean => port < FIRST_UNPRIVILEGED_PORT;
-
-/** What a call has from its connection. */
-export interface Exchange {
-  readonly peer: Peer;
-  /** On the monotonic clock. */
-  readonly arrivedMs: number;
-  /** When a stall began that the call has sat through, if any did. */
-  stalledSinceMs(): number | undefined;
-  /**
-   * Waits until the connection has room for a reply of `bytes`, at most once for a call. A large one may ask
-   * the room for memory of that size, which is the call's until the reply has left.
-   */
-  reserve(bytes: number): Promise<Pick<Room, 'alignedAtStart'> | undefined>;
-}
-
-export interface Call {
-  readonly exchange: Exchange;
-  readonly xid: number;
-  /** Undefined for AUTH_NULL. */
-  readonly credential: UnixCredential | undefined;
-  /** Their memory goes to another call once the handler has finished. */
-  readonly args: XdrReader;
-}
-
-/** Writes its result to `reply`. It must read all its arguments before it acts. */
-export type Handler = (call: Call, reply: XdrWriter) => Promise<void> | void;
-
-export interface Procedure {
-  /** In lower case. Metrics carry it, so it never changes. */
-  readonly name: string;
-  readonly handle: Handler;
-}
-
-/** One version of a program. */
-export interface Program {
-  readonly name: string;
-  readonly number: number;
-  readonly version: number;
-  /** By procedure number. */
-  readonly procedures: Readonly<Record<number, Procedure>>;
-}
-
-/** Thrown by a handler, to answer as if there were no such procedure. */
-export class Unavailable extends Error {}
-
-/** Number 0 of every program. */
-export const NULL_PROCEDURE: Procedure = { name: 'null', handle: () => undefined };
 
 const replyTo = (xid: number): XdrWriter => new XdrWriter().uint32(0).uint32(xid).uint32(REPLY);
 export const accepted = (xid: number, status: number): XdrWriter =>

@@ -1,7 +1,7 @@
 import type { Clock } from '../runtime/runtime.js';
 import { isLoopback, netidOf, universalAddress } from './addresses.js';
-import { isPrivileged, NULL_PROCEDURE, type Call, type Peer, type Procedure, type Program } from './message.js';
 import { IP_PROTOCOLS, isSameService, PORTMAP, readMapping, writeMapping, type Mapping } from './portmap.js';
+import { isPrivileged, NULL_PROCEDURE, type Call, type Peer, type Procedure, type Program } from './program.js';
 import type { XdrReader, XdrWriter } from './xdr.js';
 
 export const PORTMAP_VERSIONS = [2, 3, 4];

@@ -6,7 +6,7 @@ import { deferred, repeat, type Deferred } from '../runtime/waiting.js';
 import { clientBudgets, connectionBudgets, nodeBudgets, type Budgets } from './budget.js';
 import { Connection, type Owner } from './connection.js';
 import { takeOver } from './intake.js';
-import { isPrivileged, type Program } from './message.js';
+import { isPrivileged, type Program } from './program.js';
 
 const MOST_CONNECTIONS = 4096;
 const MOST_CONNECTIONS_PER_CLIENT = 2048;

@@ -1,5 +1,7 @@
 import type { Runtime } from './runtime.js';
 
+/** A request that has waited this long, wherever that was, has sat through a stall. Its client may have moved on. */
+export const STALLED_MS = 1000;
 const FIRST_BACKOFF_MS = 2;
 const LONGEST_BACKOFF_MS = 250;
 

@@ -113,6 +113,7 @@ test('what cannot be honoured is refused with its line and cause', async (t) => 
   const causes = {
     'data *(rw)': /absolute path/,
     '/': /names no clients/,
+    '/a\u00a0b 10.0.0.1(rw)': /no-break space/,
     '/ * (rw)': /no space between/,
     '/ *(rw': /is not CLIENT\(OPTION/,
     '"/a b *(rw)': /quote is not closed/,

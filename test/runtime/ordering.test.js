@@ -1,8 +1,8 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as turn } from 'node:timers/promises';
+import { printable } from '#etcfs/runtime/printable.js';
 import { RangeLock } from '#etcfs/runtime/range-lock.js';
-import { printable } from '#etcfs/runtime/refusal.js';
 import { Rounds } from '#etcfs/runtime/rounds.js';
 import { SortedList } from '#etcfs/runtime/sorted-list.js';
 import { gate } from '../support/in-process.js';

@@ -1,6 +1,7 @@
 import type { Command } from 'commander';
 import { linuxHost } from '../../cluster/host.js';
 import { confirmCutOff, expel, fenceOf } from '../../cluster/manual-fence.js';
+import { memberOf } from '../../cluster/members.js';
 import * as keys from '../../meta/keys.js';
 import { Refusal } from '../../runtime/refusal.js';
 import * as values from '../values.js';
@@ -40,7 +41,7 @@ export function defineFence(command: Command): void {
       const fencedGeneration = (!confirm && (await expel(visit, node, timeout))) || null;
       const freedArenas = confirm ? await confirmCutOff(visit, node, await linuxHost()) : [];
       const quarantinedArenas = fenceOf(cache, node)?.arenas ?? [];
-      const isMember = cache.table(keys.MEMBERS).get(keys.membership(node)) !== undefined;
+      const isMember = memberOf(cache, node) !== undefined;
       const outcome = { node, fencedGeneration, freedArenas, quarantinedArenas, isMember };
       return { json: outcome, text: textOf(outcome, confirm ?? false) };
     }),

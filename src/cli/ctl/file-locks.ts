@@ -5,7 +5,7 @@ import { FILE_LOCKS, type Ino } from '../../meta/keys.js';
 import { rangesOf, type Holding, type Owner } from '../../nlm/holding.js';
 import { LockIndex } from '../../nlm/lock-index.js';
 import { END, type Range } from '../../nlm/ranges.js';
-import { printable } from '../../runtime/refusal.js';
+import { printable } from '../../runtime/printable.js';
 import { reading } from './access.js';
 import type { Context, Report } from './command.js';
 import { nameText } from './names.js';

@@ -6,7 +6,7 @@ import { survey, type Survey, type SurveyLimits } from '../../check/survey.js';
 import type { Visit } from '../../cluster/visit.js';
 import { remove } from '../../etcd/requests.js';
 import { LAST_SCRUB, SCRUB_CLAIM, type Ino } from '../../meta/keys.js';
-import { printable } from '../../runtime/refusal.js';
+import { printable } from '../../runtime/printable.js';
 import { reading, visiting } from './access.js';
 import { examples, reporting, type Context } from './command.js';
 import { nameText } from './names.js';

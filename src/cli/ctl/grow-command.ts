@@ -1,6 +1,7 @@
 import type { Command } from 'commander';
 import { growTo, measureDevice } from '../../cluster/growth.js';
-import { printable, Refusal } from '../../runtime/refusal.js';
+import { printable } from '../../runtime/printable.js';
+import { Refusal } from '../../runtime/refusal.js';
 import { blockFloor } from '../../storage/blocks.js';
 import * as values from '../values.js';
 import { visiting } from './access.js';

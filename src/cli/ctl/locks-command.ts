@@ -3,7 +3,7 @@ import type { KeyValue } from '../../etcd/etcd.js';
 import { getUnder, txn } from '../../etcd/requests.js';
 import * as keys from '../../meta/keys.js';
 import type { LockMode } from '../../meta/keys.js';
-import { printable } from '../../runtime/refusal.js';
+import { printable } from '../../runtime/printable.js';
 import { examples, reporting } from './command.js';
 import { listFileLocks } from './file-locks.js';
 import { defineClear } from './locks-clear-command.js';

@@ -1,7 +1,7 @@
 import type { Command } from 'commander';
 import { listMembers, type Member } from '../../cluster/members.js';
 import { patiently } from '../../etcd/patience.js';
-import { printable } from '../../runtime/refusal.js';
+import { printable } from '../../runtime/printable.js';
 import { examples, reporting } from './command.js';
 import { table } from './output.js';
 

@@ -1,5 +1,6 @@
 import type { Name } from '../../meta/keys.js';
-import { printable, Refusal } from '../../runtime/refusal.js';
+import { printable } from '../../runtime/printable.js';
+import { Refusal } from '../../runtime/refusal.js';
 
 // Names are bytes. Whatever `nameText` prints, `bytesOf` takes back.
 

@@ -1,7 +1,7 @@
-import { checkName, DOT, DOT_DOT } from '../../fs/paths.js';
 import type { Cache } from '../../meta/cache/cache.js';
 import { FsError, type Errno } from '../../meta/fs-error.js';
 import { ROOT_INO, type Ino, type Name } from '../../meta/keys.js';
+import { checkName, DOT, DOT_DOT } from '../../meta/names.js';
 import { entryAt } from '../../meta/plans/remove.js';
 import { Refusal } from '../../runtime/refusal.js';
 import { bytesOf, nameText } from './names.js';

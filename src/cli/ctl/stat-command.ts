@@ -3,7 +3,7 @@ import { writerLock } from '../../cluster/recall.js';
 import type { Cache } from '../../meta/cache/cache.js';
 import type { View } from '../../meta/cache/view.js';
 import type { Ino } from '../../meta/keys.js';
-import { printable } from '../../runtime/refusal.js';
+import { printable } from '../../runtime/printable.js';
 import { cacheOf } from './access.js';
 import { examples, reporting } from './command.js';
 import { factsOf, modeText, type FileFacts } from './file-facts.js';

@@ -7,7 +7,7 @@ import { etcdQuotaBytes } from '../../cluster/runs.js';
 import type { MemberHealth } from '../../etcd/client.js';
 import { patiently } from '../../etcd/patience.js';
 import { isNearlyFull } from '../../meta/history.js';
-import { printable } from '../../runtime/refusal.js';
+import { printable } from '../../runtime/printable.js';
 import { cacheOf, reading } from './access.js';
 import { examples, reporting, type Context } from './command.js';
 import { membersTable } from './members-command.js';

@@ -1,7 +1,8 @@
 import { hash } from 'node:crypto';
 import type { Revision } from '../../etcd/etcd.js';
 import { SortedList } from '../../runtime/sorted-list.js';
-import { isEntryName, type Ino, type Name } from '../keys.js';
+import type { Ino, Name } from '../keys.js';
+import { isEntryName } from '../names.js';
 import { decodeIno } from '../records.js';
 import type { Change, Index } from './range-cache.js';
 

@@ -1,4 +1,12 @@
-import type { Etcd, Get, Key, KeyValue, Revision, WatchEvent } from '../../etcd/etcd.js';
+import {
+  READS_PER_TXN,
+  type Etcd,
+  type Get,
+  type Key,
+  type KeyValue,
+  type Revision,
+  type WatchEvent,
+} from '../../etcd/etcd.js';
 import { patiently } from '../../etcd/patience.js';
 import { txn } from '../../etcd/requests.js';
 import type { Runtime } from '../../runtime/runtime.js';
@@ -8,8 +16,6 @@ import { inode, INODES, parseIno, type Ino } from '../keys.js';
 import { decoded } from '../records.js';
 import { BoundedMap, Evictable, Miss } from './bounded-map.js';
 import { InodeTable } from './inode-table.js';
-
-const KEYS_PER_LOAD = 128;
 
 const inoIn = (key: Key): Ino | undefined => (key.startsWith(INODES) ? parseIno(key.slice(INODES.length)) : undefined);
 
@@ -108,7 +114,7 @@ export class KeyCache {
   }
 
   private loadWanted(): void {
-    while (this.wanted.length > 0) void this.load(this.wanted.splice(0, KEYS_PER_LOAD));
+    while (this.wanted.length > 0) void this.load(this.wanted.splice(0, READS_PER_TXN));
   }
 
   private async load(wanted: readonly [Key, Slot][]): Promise<void> {

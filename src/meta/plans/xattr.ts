@@ -3,11 +3,11 @@ import type { View } from '../cache/view.js';
 import { FsError } from '../fs-error.js';
 import * as keys from '../keys.js';
 import type { Ino, Name } from '../keys.js';
+import { checkName } from '../names.js';
 import { combine, type Plan } from '../plan.js';
 import type { Timestamps } from '../timestamp.js';
 import { planLinks } from './inode-change.js';
 
-const MAX_NAME_BYTES = 255;
 export const MAX_VALUE_BYTES = 65_536;
 
 /** Setting this is a command, and stores nothing. */
@@ -21,13 +21,8 @@ export interface XattrChange {
   readonly uid: number;
 }
 
-export function checkXattrName(name: Name): void {
-  if (name.length > MAX_NAME_BYTES) throw new FsError('ENAMETOOLONG');
-  if (name === '' || name.includes('/') || name.includes('\0')) throw new FsError('EINVAL');
-}
-
 export function planXattr(view: View, { ino, name, value, uid }: XattrChange, timestamps: Timestamps): Plan {
-  checkXattrName(name);
+  checkName(name);
   if (name === PUBLISH_XATTR) throw new FsError('EINVAL');
   if (value && value.length > MAX_VALUE_BYTES) throw new FsError('E2BIG');
   if (name.startsWith('trusted.') && uid !== 0) throw new FsError('EPERM');

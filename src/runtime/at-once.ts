@@ -1,4 +1,4 @@
-import { allFinished } from '../runtime/waiting.js';
+import { allFinished } from './waiting.js';
 
 /** Works through `items`, `width` at a time. */
 export async function eachAtOnce<T>(
