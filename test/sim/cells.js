@@ -4,6 +4,11 @@ import { ok } from '../support/nfs.js';
 /** Four to a block, so that writers share blocks. */
 export const CELL = 1024;
 
+/** Version 0 of any cell. */
+const HOLE = Buffer.alloc(CELL);
+// Scratch space, since a buffer for each cell would cost more than the node's whole answer.
+const [stamp, expected] = [Buffer.alloc(16), Buffer.alloc(CELL)];
+
 /**
  * A file of cells, each with one writer who numbers its versions. Every cell names its file, place and version, so
  * any read can be judged against the promises.
@@ -24,11 +29,19 @@ export class CellFile {
   async write(nfs, first, count, stable) {
     const cells = Array.from({ length: count }, (_, index) => this.#cell(first + index));
     const versions = cells.map((cell) => ++cell.sent);
-    const data = Buffer.concat(versions.map((version, index) => this.#encode(first + index, version)));
+    const data = Buffer.allocUnsafe(count * CELL);
+    versions.forEach((version, index) =>
+      this.#stamp(data.subarray(index * CELL, (index + 1) * CELL), first + index, version),
+    );
     const reply = await nfs.write(this.handle, first * CELL, data, { stable });
     if (reply.status === 'NOSPC' && this.sim.mayBeFull) return undefined;
     const write = { first, count, versions, verifier: (await ok(reply)).verifier, seenLost: false };
-    assert(reply.wcc.before && reply.wcc.after.size >= (first + count) * CELL, 'a WRITE has attributes on both sides');
+    // An NBD reply has no place for attributes.
+    if ('wcc' in reply)
+      assert(
+        reply.wcc.before && reply.wcc.after.size >= (first + count) * CELL,
+        'a WRITE has attributes on both sides',
+      );
     if (stable) this.#settle(write);
     else cells.forEach((cell, index) => cell.unstable.push({ version: versions[index], write }));
     return write;
@@ -60,11 +73,13 @@ export class CellFile {
     if (loosely && reply.status === 'STALE') return;
     const { data } = await ok(reply);
     known.forEach(({ durable, unstable }, index) => {
-      const bytes = Buffer.concat([data.subarray(index * CELL, (index + 1) * CELL)], CELL);
+      const part = data.subarray(index * CELL, (index + 1) * CELL);
+      const bytes = part.length === CELL ? part : Buffer.concat([part], CELL);
       const version = bytes.readUInt32BE(8);
       const where = `inode ${this.ino}, cell ${first + index}`;
       assert(
-        bytes.equals(this.#encode(first + index, version)) && version <= this.#cell(first + index).sent,
+        bytes.equals(version === 0 ? HOLE : this.#stamp(expected, first + index, version)) &&
+          version <= this.#cell(first + index).sent,
         `promise 4: foreign bytes in ${where}`,
       );
       if (loosely) return;
@@ -94,10 +109,8 @@ export class CellFile {
     });
   }
 
-  /** Version 0 is a hole. */
-  #encode(index, version) {
-    const stamp = Buffer.alloc(16);
-    if (version > 0) [this.ino, index, version, 0xce11].forEach((word, at) => stamp.writeUInt32BE(word, 4 * at));
-    return Buffer.alloc(CELL, stamp);
+  #stamp(cell, index, version) {
+    [this.ino, index, version, 0xce11].forEach((word, at) => stamp.writeUInt32BE(word, 4 * at));
+    return cell.fill(stamp);
   }
 }

@@ -1,14 +1,22 @@
 import { NO_FENCE } from '#etcfs/cluster/fencing.js';
 import { localRoute } from '#etcfs/cluster/route.js';
+import { NbdService } from '#etcfs/daemon/nbd-service.js';
 import { NfsService } from '#etcfs/daemon/nfs-service.js';
 import { Node } from '#etcfs/daemon/node.js';
 import { parseExports } from '#etcfs/nfs/export-syntax.js';
 import { NO_METER } from '#etcfs/runtime/meter.js';
+import { parseNetwork } from '#etcfs/runtime/network.js';
+import { callbacksFrom } from './callback-link.js';
+import { DISK_NAME } from './disk-client.js';
 import { linkTo } from './etcd-link.js';
 import { dialFrom } from './peer-link.js';
 import { Actor } from './scheduler.js';
 
 const EXPORTS = parseExports(['/ *(rw,no_root_squash,insecure)']);
+const NBD_OPTIONS = {
+  allowed: [parseNetwork('192.0.2.0/24')],
+  exports: [{ name: DISK_NAME, path: [DISK_NAME], readOnly: false }],
+};
 const COUNTED_LOGS = [
   ['broke the lock', 'broken locks'],
   ['lost the read lease', 'lost read leases'],
@@ -39,7 +47,9 @@ export class Machine {
     const actor = new Actor();
     const runtime = this.runtime(actor);
     const nfs = new NfsService(runtime, { exports: EXPORTS, host: { machine: name, boot: name } });
-    const process = { actor, listener: nfs.server, sockets: new Set(), stop: new AbortController() };
+    nfs.datagrams = callbacksFrom(this, actor);
+    const nbd = new NbdService(runtime, NBD_OPTIONS);
+    const process = { actor, listener: nfs.server, nbd: nbd.server, sockets: new Set(), stop: new AbortController() };
     const pid = this.#processes.push(process);
     const timers = {
       here: (ms, call) => sim.scheduler.after(ms, call, process.actor),
@@ -69,7 +79,7 @@ export class Machine {
     };
     const refused = (error) => (/in use|could not publish/.test(error.message) ? exit() : sim.fail(error));
     const peers = { serve: ({ lease }) => (process.lease = lease), drain() {}, hangUp: () => delete process.lease };
-    new Node(runtime, parts, [nfs, peers]).serve(process.stop.signal).then(exit, refused);
+    new Node(runtime, parts, [nfs, nbd, peers]).serve(process.stop.signal).then(exit, refused);
   }
 
   /** Its writes that are on their way still reach the device, unless the machine lost power. */

@@ -15,10 +15,10 @@ class Socket extends EventEmitter {
   #paused = false;
   #written = Buffer.alloc(0);
 
-  constructor(sim, process, remoteAddress) {
+  constructor(sim, process, remoteAddress, localAddress) {
     super();
     const hop = () => sim.random.between(0.05, 0.5);
-    Object.assign(this, { sim, process, remoteAddress });
+    Object.assign(this, { sim, process, remoteAddress, localAddress });
     this.toNode = sim.scheduler.channel(process.actor, hop);
     this.toClient = sim.scheduler.channel(sim.scheduler.world, hop);
     process.sockets.add(this);
@@ -86,12 +86,17 @@ class Socket extends EventEmitter {
  * node is next. The node that it left is seldom told, as when an address is taken from it.
  */
 export class RoamingMount {
+  /** The one that has the address that this client calls. */
+  machine;
   #xid = 0;
-  #machine;
   #sockets = new Map();
 
-  constructor(sim, address) {
-    Object.assign(this, { sim, address });
+  constructor(sim, number) {
+    Object.assign(this, { sim, address: `192.0.2.${number}`, called: `198.51.100.${number}` });
+  }
+
+  move() {
+    this.machine = this.sim.random.pick(this.sim.machines);
   }
 
   nextXid() {
@@ -101,20 +106,21 @@ export class RoamingMount {
   async call(message) {
     const { sim } = this;
     const { random, scheduler } = sim;
-    if (!this.#machine || random.chance(sim.roaming)) this.#machine = random.pick(sim.machines);
+    if (!this.machine || random.chance(sim.roaming)) this.move();
     for (;;) {
-      const machine = this.#machine;
+      const { machine } = this;
       const reply = machine.process && (await this.#exchange(this.#socketTo(machine), message));
       if (reply) return reply;
       sim.count('retransmissions');
-      this.#machine = random.pick(sim.machines.filter((other) => other !== machine));
+      this.machine = random.pick(sim.machines.filter((other) => other !== machine));
       await scheduler.sleep(random.between(1, 100));
     }
   }
 
   #socketTo(machine) {
     const socket = this.#sockets.get(machine);
-    if (!socket || socket.isLost) this.#sockets.set(machine, new Socket(this.sim, machine.process, this.address));
+    if (!socket || socket.isLost)
+      this.#sockets.set(machine, new Socket(this.sim, machine.process, this.address, this.called));
     return this.#sockets.get(machine);
   }
 

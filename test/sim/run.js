@@ -1,41 +1,63 @@
-// Runs the simulator: node test/sim/run.js [--first 1] [--seeds 300] [--verbose]
+// Runs the simulator:
+//   node test/sim/run.js [--first 1] [--seeds 300] [--jobs 1] [--timeout 120] [--bail] [--verbose]
 import { parseArgs } from 'node:util';
-import { COUNTERS, Simulation } from './simulation.js';
+import { COUNTERS } from './counters.js';
+import { SeedThread } from './seed-thread.js';
 
 /** Fewer seeds may miss a rare fault by chance. */
-const SEEDS_THAT_SEE_ALL = 100;
+const SEEDS_THAT_SEE_ALL = 200;
+const SEEDS_PER_PROGRESS_LINE = 500;
 
 const { values } = parseArgs({
   options: {
     first: { type: 'string', default: '1' },
     seeds: { type: 'string', default: '300' },
+    jobs: { type: 'string', default: '1' },
+    timeout: { type: 'string', default: '120' },
+    bail: { type: 'boolean' },
     verbose: { type: 'boolean' },
   },
 });
-const [first, seeds] = [Number(values.first), Number(values.seeds)];
-if (!(Number.isInteger(first) && Number.isInteger(seeds) && seeds > 0))
-  throw new Error('--first and --seeds take whole numbers');
+const [first, seeds, jobs, timeoutSeconds] = [values.first, values.seeds, values.jobs, values.timeout].map(Number);
+if (!([first, seeds, jobs, timeoutSeconds].every(Number.isInteger) && Math.min(seeds, jobs, timeoutSeconds) > 0))
+  throw new Error('--first takes a whole number, and --seeds, --jobs and --timeout take positive ones');
 
 const totals = new Map(COUNTERS.map((counter) => [counter, 0]));
-let simulation, digest;
-process.on('unhandledRejection', (error) => simulation.fail(error));
+const failed = [];
+let [next, finished] = [first, 0];
+let lastDigest;
 
-for (let seed = first; seed < first + seeds; seed++) {
-  simulation = new Simulation(seed, values);
-  try {
-    digest = await simulation.run();
-  } catch (error) {
-    console.error(`seed ${seed} failed at ${simulation.scheduler.nowMs.toFixed(2)} ms:`, error);
+function record(seed, { failure, atMs, counts = [], digest }) {
+  for (const [counter, count] of counts) totals.set(counter, totals.get(counter) + count);
+  if (seed === first + seeds - 1) lastDigest = digest;
+  if (failure) {
+    failed.push(seed);
+    console.error(`seed ${seed} failed at ${atMs.toFixed(2)} ms: ${failure}`);
     console.error(`To replay it: node test/sim/run.js --first ${seed} --seeds 1 --verbose`);
-    process.exit(1);
   }
-  for (const [counter, count] of simulation.counts) totals.set(counter, totals.get(counter) + count);
+  if (++finished % SEEDS_PER_PROGRESS_LINE === 0 && finished < seeds)
+    console.log(`${finished} of ${seeds} seeds run, ${failed.length} failed`);
 }
+
+async function job() {
+  const thread = new SeedThread({ timeoutSeconds, verbose: values.verbose });
+  while (next < first + seeds && !(values.bail && failed.length > 0)) {
+    const seed = next++;
+    record(seed, await thread.run(seed));
+  }
+  await thread.end();
+}
+
+await Promise.all(Array.from({ length: Math.min(jobs, seeds) }, job));
 
 for (const [counter, count] of totals) console.log(String(count).padStart(9), counter);
-console.log(`${seeds} seeds clean; the last one's digest is ${digest}`);
+const { user, system } = process.cpuUsage();
+console.log(`${((user + system) / 1e6 / finished).toFixed(2)} s of CPU a seed`);
 const unseen = COUNTERS.filter((counter) => totals.get(counter) === 0);
-if (seeds >= SEEDS_THAT_SEE_ALL && unseen.length > 0) {
+if (failed.length > 0) {
+  console.error(`${failed.length} of ${finished} seeds failed: ${failed.sort((a, b) => a - b).join(' ')}`);
+  process.exitCode = 1;
+} else if (seeds >= SEEDS_THAT_SEE_ALL && unseen.length > 0) {
   console.error(`The run proves too little. It never saw: ${unseen.join(', ')}`);
   process.exitCode = 1;
-}
+} else console.log(`${seeds} seeds clean; the last one's digest is ${lastDigest}`);

@@ -1,4 +1,7 @@
-import { setImmediate as microtasksDone } from 'node:timers/promises';
+/** Node runs all microtasks between two immediates, so a turn of the event loop can serve many events. */
+const EVENTS_PER_TURN = 256;
+
+const isBefore = (a, b) => a.atMs < b.atMs || (a.atMs === b.atMs && a.order < b.order);
 
 /** Something whose events can be held back or dropped together: one process of a node, or the world outside. */
 export class Actor {
@@ -41,48 +44,56 @@ export class Scheduler {
   }
 
   /** Runs events until `work` settles, and returns its result. */
-  async run(work, limitMs = Infinity) {
-    let settled = false;
-    const settle = () => (settled = true);
-    work.then(settle, settle);
-    for (await microtasksDone(); !settled;) {
+  run(work, limitMs = Infinity) {
+    return new Promise((resolve, reject) => {
+      let isOver = false;
+      const end = (settle) => (value) => ((isOver = true), settle(value));
+      work.then(end(resolve), end(reject));
+      const step = () => {
+        try {
+          if (!isOver) this.#step(limitMs);
+        } catch (error) {
+          end(reject)(error);
+        }
+      };
+      const turn = () => {
+        if (isOver) return;
+        for (let count = 0; count < EVENTS_PER_TURN; count++) setImmediate(step);
+        setImmediate(turn);
+      };
+      turn();
+    });
+  }
+
+  #step(limitMs) {
+    for (;;) {
       const event = this.#pop();
       if (!event || event.atMs > limitMs) throw new Error('the run did not converge');
       if (!event.callback || event.actor.dead) continue;
       this.nowMs = event.atMs;
-      if (event.actor.paused) {
-        event.actor.held.push(event);
-        continue;
-      }
-      event.callback();
-      await microtasksDone();
+      if (!event.actor.paused) return event.callback();
+      event.actor.held.push(event);
     }
-    return work;
-  }
-
-  #before(a, b) {
-    const [x, y] = [this.#heap[a], this.#heap[b]];
-    return x.atMs < y.atMs || (x.atMs === y.atMs && x.order < y.order);
-  }
-
-  #swap(a, b) {
-    [this.#heap[a], this.#heap[b]] = [this.#heap[b], this.#heap[a]];
   }
 
   #push(event) {
-    for (let at = this.#heap.push(event) - 1, parent; at > 0 && this.#before(at, (parent = (at - 1) >> 1)); at = parent)
-      this.#swap(at, parent);
+    const heap = this.#heap;
+    let at = heap.length;
+    for (let parent; at > 0 && isBefore(event, heap[(parent = (at - 1) >> 1)]); at = parent) heap[at] = heap[parent];
+    heap[at] = event;
   }
 
   #pop() {
     const heap = this.#heap;
-    if (heap.length > 1) this.#swap(0, heap.length - 1);
-    const first = heap.pop();
-    for (let at = 0, child = 1; child < heap.length; at = child, child = 2 * at + 1) {
-      if (child + 1 < heap.length && this.#before(child + 1, child)) child++;
-      if (!this.#before(child, at)) break;
-      this.#swap(at, child);
+    const first = heap[0];
+    const last = heap.pop();
+    let at = 0;
+    for (let child = 1; child < heap.length; at = child, child = 2 * at + 1) {
+      if (child + 1 < heap.length && isBefore(heap[child + 1], heap[child])) child++;
+      if (!isBefore(heap[child], last)) break;
+      heap[at] = heap[child];
     }
+    if (heap.length > 0) heap[at] = last;
     return first;
   }
 }

@@ -5,29 +5,22 @@ import { CACHE_LIMITS } from '#etcfs/meta/cache/cache.js';
 import { blocksIn, checkStore, parseExtent } from '../support/invariants.js';
 import { handleOf, Nfs, ok } from '../support/nfs.js';
 import { seeded } from '../support/seeded.js';
+import { DiskClient } from './disk-client.js';
 import { CLEAR_LINE, linkTo } from './etcd-link.js';
 import { FakeDevice } from './fake-device.js';
 import { FakeEtcd } from './fake-etcd.js';
+import { LockClient } from './lock-client.js';
 import { Machine } from './machine.js';
 import { RoamingMount } from './roaming-mount.js';
 import { Scheduler } from './scheduler.js';
 import { Client, makeCommons, removeTree } from './workload.js';
 
 const BLOCK = 4096;
-const STORM_MS = 15_000;
+/** Many short storms try more clusters than a few long ones, but some faults take long to build up. */
+const STORMS_MS = [1000, 1000, 2000, 2000, 2000, 4000, 4000, 15_000];
 const CONVERGE_WITHIN_MS = 300_000;
 const CHECK_EVERY_REVISIONS = 16;
 const TINY_CACHE = { inodes: 6, keys: 12, indexed: 24, indexedNames: 4 };
-
-/** A run of many seeds must have seen each of these. */
-// prettier-ignore
-export const COUNTERS = [
-  'crashes', 'power losses', 'clean stops', 'pauses', 'partitions', 'etcd outages', 'compactions', 'lost request',
-  'lost reply', 'late request', 'slow messages', 'lost NFS replies', 'delayed reads', 'delayed writes', 'delayed flushes',
-  'device errors', 'failed flushes', 'unflushed blocks lost', 'failed fence agents', 'fences', 'self-fences',
-  'broken locks', 'reused arenas', 'requests for space', 'cache reloads', 'retransmissions', 'unstable writes resent',
-  'partitions from peers', 'suspended machines', 'clocks set back', 'confirmations', 'lost read leases', 'lagging watches',
-];
 
 /** One seed: it picks a cluster and its faults, lets them rage, and then demands that all comes right. */
 export class Simulation {
@@ -35,13 +28,17 @@ export class Simulation {
   counts = new Map();
   isCalm = true;
   isEtcdDown = false;
+  lockers = [];
+  /** The storm has dealt its last fault, and some have yet to heal. */
+  #isAbating = false;
   #history = createHash('sha256');
   #referenced = new Set();
   #failure = new Promise((_, reject) => (this.fail = reject));
 
-  constructor(seed, { verbose = false } = {}) {
+  constructor(seed, onTrace) {
     const random = seeded(seed);
-    Object.assign(this, { random, verbose });
+    Object.assign(this, { random, onTrace });
+    this.stormMs = random.pick(STORMS_MS);
     this.usesAgent = random.chance(0.5);
     this.roaming = random.pick([0.02, 0.2, 1]);
     this.severity = random.pick([0.3, 1, 2]);
@@ -82,12 +79,18 @@ export class Simulation {
 
   trace(who, what, details = '') {
     this.#history.update(`${this.scheduler.nowMs} ${who} ${what}\n`);
-    if (this.verbose) console.log(this.scheduler.nowMs.toFixed(2), who, what, details === what ? '' : details);
+    this.onTrace(this.scheduler.nowMs, who, what, details);
+  }
+
+  /** A client's pause between two steps. Healing can take many times as long as the storm, so it slows down then. */
+  rest(usualMs) {
+    const { random } = this;
+    return this.scheduler.sleep(random.between(0, random.chance(this.#isAbating ? 0.7 : 0.1) ? 600 : usualMs));
   }
 
   /** Resolves to a digest of all that happened. */
   async run() {
-    await this.scheduler.run(Promise.race([this.#failure, this.#story()]), STORM_MS + CONVERGE_WITHIN_MS);
+    await this.scheduler.run(Promise.race([this.#failure, this.#story()]), this.stormMs + CONVERGE_WITHIN_MS);
     return this.#history.digest('hex');
   }
 
@@ -95,21 +98,26 @@ export class Simulation {
     const { scheduler, machines, device } = this;
     await this.#format();
     for (const machine of machines) machine.start();
-    const mounts = Array.from(
-      { length: this.clientCount },
-      (_, index) => new Nfs(new RoamingMount(this, `192.0.2.${index + 1}`)),
-    );
+    let hosts = 0;
+    const newMount = () => new RoamingMount(this, ++hosts);
+    const mounts = Array.from({ length: this.clientCount }, () => new Nfs(newMount()));
     const [nfs] = mounts;
     const root = await handleOf(nfs.mount());
     const commons = await makeCommons(this, nfs, root, this.clientCount);
     const clients = mounts.map((mount, index) => new Client(this, mount, commons, index));
+    const diskHost = newMount();
+    clients.push(await DiskClient.make(this, new Nfs(diskHost), root, diskHost.address));
+    const locked = await handleOf(nfs.create(root, 'locked'));
+    this.lockers = Array.from({ length: 2 + this.random.below(2) }, () => new LockClient(this, newMount(), locked));
 
     this.isCalm = false;
-    await Promise.all([this.#storm(), ...clients.map((client) => client.work())]);
+    await Promise.all([this.#storm(), ...[...clients, ...this.lockers].map((client) => client.work())]);
 
-    this.#losePower();
-    await scheduler.sleep(1000);
-    await Promise.all(clients.map((client) => client.verify()));
+    await this.lockers[0].handOver(this.lockers[1], async () => {
+      this.#losePower();
+      await scheduler.sleep(1000);
+      await Promise.all(clients.map((client) => client.verify()));
+    });
     await removeTree(nfs, root);
     checkStore(this.etcd.snapshot());
     assert.equal(
@@ -158,8 +166,8 @@ export class Simulation {
     };
     const kinds = [...Object.keys(faults), 'crashes', 'pauses', 'pauses', 'partitions', 'compactions'];
     const healings = [];
-    for (const endMs = scheduler.nowMs + STORM_MS; scheduler.nowMs < endMs;) {
-      await scheduler.sleep(random.between(0, 4000) / this.severity);
+    for (const endMs = scheduler.nowMs + this.stormMs; scheduler.nowMs < endMs;) {
+      await scheduler.sleep(random.between(0, Math.min(this.stormMs, 4000 / this.severity)));
       const [kind, machine] = [random.pick(kinds), random.pick(machines)];
       this.trace(machine.name, kind);
       this.count(kind);
@@ -169,6 +177,7 @@ export class Simulation {
       if (heal)
         healings.push(scheduler.sleep(lastsMs).then(() => (this.trace(machine.name, `end of ${kind}`), heal())));
     }
+    this.#isAbating = true;
     await Promise.all(healings);
     this.isCalm = true;
   }

@@ -54,7 +54,7 @@ export class Client {
     );
     while (!sim.isCalm) {
       await random.pick(steps).call(this);
-      await sim.scheduler.sleep(random.chance(0.1) ? random.between(0, 600) : random.between(0, 10));
+      await sim.rest(10);
     }
     await this.#commit();
   }
