@@ -15,6 +15,8 @@ export class FakeEtcd {
   /** Each key's events, oldest first. */
   #versions = new Map();
   #sortedKeys = [];
+  /** What each key holds now, for the keys that exist. */
+  #live = new Map();
   #log = [];
   #leases = new Map();
   #leaseCount = 0n;
@@ -74,8 +76,8 @@ export class FakeEtcd {
     this.#leases.get(id)?.cancel();
     this.#leases.delete(id);
     const events = [];
-    for (const { key, lease } of this.#find({ key: '\0', end: '\0' }))
-      if (lease === id) this.#write(key, undefined, events);
+    const leased = [...this.#live.values()].filter(({ lease }) => lease === id).map(({ key }) => key);
+    for (const key of leased.sort()) this.#write(key, undefined, events);
     this.#publish(events);
   }
 
@@ -95,7 +97,9 @@ export class FakeEtcd {
 
   /** Each key's value now. */
   snapshot() {
-    return new Map(this.#find({ key: '\0', end: '\0' }).map(({ key, value }) => [key, value]));
+    const values = new Map();
+    for (const { key, value } of this.#live.values()) values.set(key, value);
+    return values;
   }
 
   #indexOf(key) {
@@ -109,6 +113,8 @@ export class FakeEtcd {
   }
 
   #find(range, revision = Infinity) {
+    if (range.end === undefined && revision === Infinity)
+      return this.#live.has(range.key) ? [this.#live.get(range.key)] : [];
     const found = [];
     for (
       let at = this.#indexOf(range.key);
@@ -188,6 +194,8 @@ export class FakeEtcd {
       version: (previous?.version ?? 0) + 1,
       lease: put.lease,
     };
+    if (current) this.#live.set(key, current);
+    else this.#live.delete(key);
     events.push({ key, revision, current, previous });
     this.#versions.get(key).push(events.at(-1));
   }

@@ -4,6 +4,7 @@ import { NbdService } from '#etcfs/daemon/nbd-service.js';
 import { NfsService } from '#etcfs/daemon/nfs-service.js';
 import { Node } from '#etcfs/daemon/node.js';
 import { parseExports } from '#etcfs/nfs/export-syntax.js';
+import { BufferPool } from '#etcfs/runtime/buffer-pool.js';
 import { NO_METER } from '#etcfs/runtime/meter.js';
 import { parseNetwork } from '#etcfs/runtime/network.js';
 import { callbacksFrom } from './callback-link.js';
@@ -47,6 +48,8 @@ export class Machine {
     const actor = new Actor();
     const runtime = this.runtime(actor);
     const nfs = new NfsService(runtime, { exports: EXPORTS, host: { machine: name, boot: name } });
+    // Each pool of the usual size would set off a full garbage collection.
+    Object.defineProperty(nfs.server, 'pool', { get: () => (process.pool ??= new BufferPool(1088 << 10, 2)) });
     nfs.datagrams = callbacksFrom(this, actor);
     const nbd = new NbdService(runtime, NBD_OPTIONS);
     const process = { actor, listener: nfs.server, nbd: nbd.server, sockets: new Set(), stop: new AbortController() };

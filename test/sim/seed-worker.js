@@ -5,6 +5,8 @@ import { Simulation } from './simulation.js';
 
 const { verbose, reachedMs } = workerData;
 let simulation;
+// Small buffers are then cut from a few large ones, which spares the collector.
+Buffer.poolSize = 256 << 10;
 
 function onTrace(atMs, who, what, details) {
   reachedMs[0] = atMs;

@@ -17,7 +17,7 @@ import { Client, makeCommons, removeTree } from './workload.js';
 
 const BLOCK = 4096;
 /** Many short storms try more clusters than a few long ones, but some faults take long to build up. */
-const STORMS_MS = [1000, 1000, 2000, 2000, 2000, 4000, 4000, 15_000];
+const STORMS_MS = [1000, 1000, 1000, 1000, 2000, 2000, 2000, 4000, 4000, 15_000];
 const CONVERGE_WITHIN_MS = 300_000;
 const CHECK_EVERY_REVISIONS = 16;
 const TINY_CACHE = { inodes: 6, keys: 12, indexed: 24, indexedNames: 4 };
@@ -43,10 +43,11 @@ export class Simulation {
     this.roaming = random.pick([0.02, 0.2, 1]);
     this.severity = random.pick([0.3, 1, 2]);
     this.clientCount = 2 + random.below(3);
+    this.ownCells = random.pick([32, 32, 32, 128]);
     this.etcd = new FakeEtcd((delayMs, callback) => this.scheduler.after(delayMs, () => this.isEtcdDown || callback()));
     this.etcd.observers.add((events) => this.#observe(events));
     // Room for all that the clients may keep, and so little more that blocks and arenas are soon reused.
-    const blocks = this.clientCount * 256;
+    const blocks = this.clientCount * 2 * this.ownCells + 32;
     this.device = new FakeDevice(this, blocks * BLOCK, (block) =>
       assert(!this.#referenced.has(block), `promise 4: a write landed on block ${block}, which is in use`),
     );

@@ -5,7 +5,6 @@ import { CellFile } from './cells.js';
 /** Not a multiple of a block's four, so that neighbours write into one block. */
 const CELLS_EACH = 7;
 const MOST_OWN_NAMES = 5;
-const MOST_OWN_CELLS = 128;
 const DIRECTORY_NAMES = ['p', 'q', 'r'];
 const RACE_STATUSES = ['OK', 'NOENT', 'EXIST', 'NOTEMPTY', 'INVAL', 'STALE'];
 
@@ -63,7 +62,7 @@ export class Client {
   async verify() {
     await this.#checkNames();
     for (const file of this.commons.files) await file.read(this.nfs, 0, this.commons.cells);
-    for (const { file } of this.#names) await file.read(this.nfs, 0, MOST_OWN_CELLS);
+    for (const { file } of this.#names) await file.read(this.nfs, 0, this.sim.ownCells);
   }
 
   async #writeShared() {
@@ -133,9 +132,9 @@ export class Client {
     const { random, nfs } = this;
     const file = random.pick(this.#names)?.file;
     if (!file) return;
-    const first = random.below(MOST_OWN_CELLS);
+    const first = random.below(this.sim.ownCells);
     const kind = random.pick(['write', 'write', 'write', 'truncate', 'chmod']);
-    if (kind === 'write') await file.write(nfs, first, 1 + random.below(MOST_OWN_CELLS - first), true);
+    if (kind === 'write') await file.write(nfs, first, 1 + random.below(this.sim.ownCells - first), true);
     if (kind === 'truncate') await file.truncate(nfs, first);
     if (kind === 'chmod') {
       const mode = random.below(0o777);
@@ -143,11 +142,11 @@ export class Client {
       await ok(nfs.setattr(file.handle, { mode, mtime: 'now' }));
       assert.equal((await attrOf(nfs.getattr(file.handle))).mode, mode);
     }
-    await file.read(nfs, 0, MOST_OWN_CELLS);
+    await file.read(nfs, 0, this.sim.ownCells);
   }
 
   async #readAnothers() {
-    await this.random.pick(this.commons.everyFile.slice(-8))?.read(this.nfs, 0, MOST_OWN_CELLS, { loosely: true });
+    await this.random.pick(this.commons.everyFile.slice(-8))?.read(this.nfs, 0, this.sim.ownCells, { loosely: true });
   }
 
   async #checkNames() {
