@@ -17,16 +17,20 @@ export function callbacksFrom(machine, actor) {
 
   async function connect(runtime, address) {
     const client = sim.lockers.find(({ mount }) => mount.address === address);
-    const passes = () => client.mount.machine === machine && !sim.fault('lost callbacks', 0.03);
-    const there = (arrive) => scheduler.after(delayMs(), () => passes() && arrive());
-    const back = (arrive) => passes() && scheduler.after(delayMs(), arrive, actor);
+    const passes = () => !sim.fault('lost callbacks', 0.03);
+    const isOurs = () => client.mount.machine === machine;
+    const back = (arrive) => isOurs() && passes() && scheduler.after(delayMs(), arrive, actor);
+    // A node that has lost the address can still send from it. The call is never slow on the wire: NLM has no defence
+    // against a grant that is overtaken by its client's next two requests.
     const send = (message) =>
-      there(() => {
+      scheduler.after(random.between(0.05, 0.5), () => {
+        if (!passes()) return;
         const reply = client.answerGrant(datagramOf(message), machine);
         back(() => line.received(reply));
       });
     const line = new Line(runtime, { isStream: true, send, close() {} });
-    await line.within(new Promise((connected) => there(() => back(connected))));
+    await line.within(new Promise((connected) => back(connected)));
+    if (sim.fault('pauses in a callback', 0.03)) machine.pauseSoon();
     return line;
   }
   const hasAddress = (called) => sim.lockers.some(({ mount }) => mount.called === called && mount.machine === machine);

@@ -7,6 +7,6 @@ export const COUNTERS = [
   'broken locks', 'reused arenas', 'requests for space', 'cache reloads', 'retransmissions', 'unstable writes resent',
   'partitions from peers', 'suspended machines', 'clocks set back', 'confirmations', 'lost read leases', 'lagging watches',
   'file locks taken', 'file locks denied', 'file locks waited for', 'file lock waits cancelled',
-  'file locks granted by callback', 'grants from another node', 'lost callbacks',
+  'file locks granted by callback', 'grants from another node', 'lost callbacks', 'pauses in a callback',
   'NBD writes', 'NBD flushes', 'NBD reads', 'NBD zeroings', 'NBD connections lost', 'NBD connections given up',
 ];

@@ -108,6 +108,17 @@ export class Machine {
     };
   }
 
+  /** The storm's own pauses would seldom fall within the few milliseconds that follow. */
+  async pauseSoon() {
+    const { scheduler, random } = this.sim;
+    await scheduler.sleep(random.between(0, 10));
+    const resume = this.sim.isCalm ? undefined : this.pause();
+    if (!resume) return;
+    this.sim.trace(this.name, 'pauses');
+    this.sim.hasLostANode = true;
+    this.sim.healAfter(random.between(0, 1500), this, 'pauses', resume);
+  }
+
   runtime(actor) {
     const { sim } = this;
     const write = (fields, message = fields) => {

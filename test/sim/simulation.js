@@ -31,6 +31,7 @@ export class Simulation {
   lockers = [];
   /** The storm has dealt its last fault, and some have yet to heal. */
   #isAbating = false;
+  #healings = [];
   #history = createHash('sha256');
   #referenced = new Set();
   #failure = new Promise((_, reject) => (this.fail = reject));
@@ -87,6 +88,11 @@ export class Simulation {
   rest(usualMs) {
     const { random } = this;
     return this.scheduler.sleep(random.between(0, random.chance(this.#isAbating ? 0.7 : 0.1) ? 600 : usualMs));
+  }
+
+  /** The storm is not over before `heal` has run. */
+  healAfter(delayMs, { name }, kind, heal) {
+    this.#healings.push(this.scheduler.sleep(delayMs).then(() => (this.trace(name, `end of ${kind}`), heal())));
   }
 
   /** Resolves to a digest of all that happened. */
@@ -166,7 +172,6 @@ export class Simulation {
         void (etcd.revision > (this.compactedTo ?? 0) && etcd.compact((this.compactedTo = etcd.revision))),
     };
     const kinds = [...Object.keys(faults), 'crashes', 'pauses', 'pauses', 'partitions', 'compactions'];
-    const healings = [];
     for (const endMs = scheduler.nowMs + this.stormMs; scheduler.nowMs < endMs;) {
       await scheduler.sleep(random.between(0, Math.min(this.stormMs, 4000 / this.severity)));
       const [kind, machine] = [random.pick(kinds), random.pick(machines)];
@@ -175,11 +180,10 @@ export class Simulation {
       this.hasLostANode ||= kind !== 'compactions';
       const heal = faults[kind](machine);
       const lastsMs = random.between(0, random.pick([300, 1500, 2 * this.settings.leaseTtlMs]));
-      if (heal)
-        healings.push(scheduler.sleep(lastsMs).then(() => (this.trace(machine.name, `end of ${kind}`), heal())));
+      if (heal) this.healAfter(lastsMs, machine, kind, heal);
     }
     this.#isAbating = true;
-    await Promise.all(healings);
+    while (this.#healings.length > 0) await this.#healings.pop();
     this.isCalm = true;
   }
 
