@@ -2,10 +2,10 @@ import assert from 'node:assert/strict';
 import { Decoder, opaque, xdr } from '../support/nfs.js';
 import { Locker } from '../support/nlm.js';
 
-/** So few that most requests conflict, and that a client often asks for the range that it had last. */
+/** So few that most requests conflict. */
 const BYTES = 2;
 /** Linux asks again after 30 s. Doing so sooner makes it race with the callback more often. */
-const ASK_AGAIN_MS = [200, 4000];
+const ASK_AGAIN_WITHIN_MS = [300, 4000];
 /** With no faults, a callback needs no second request. */
 const CALLED_BACK_WITHIN_MS = 2000;
 const [GRANTED, DENIED] = [0, 1];
@@ -27,9 +27,11 @@ export class LockClient {
   async work() {
     const { sim } = this;
     const { random } = sim;
-    while (!sim.isCalm) {
+    for (let range; !sim.isCalm;) {
       const start = random.below(BYTES);
-      const range = { start, length: 1 + random.below(BYTES - start), exclusive: random.chance(0.7) };
+      // A grant that comes late does harm only to a client that waits for the same range again.
+      if (!range || random.chance(0.3))
+        range = { start, length: 1 + random.below(BYTES - start), exclusive: random.chance(0.7) };
       if (await (random.chance(0.6) ? this.#waitFor(range) : this.#try(range))) {
         await sim.rest(100);
         await this.#unlock(range);
@@ -94,7 +96,12 @@ export class LockClient {
       this.#wait.askedAt = this.mount.machine;
       if (random.chance(0.2)) this.mount.move();
       const givesUp = !sim.isCalm && random.chance(0.15);
-      if (await this.#isCalledBack(givesUp ? random.between(0, 100) : random.between(...ASK_AGAIN_MS))) break;
+      if (
+        await this.#isCalledBack(
+          givesUp ? random.between(0, 100) : random.between(10, random.pick(ASK_AGAIN_WITHIN_MS)),
+        )
+      )
+        break;
       if (!givesUp) continue;
       await this.#cancel(range);
       break;

@@ -3,32 +3,65 @@ import { cpSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
 import { repository, run, scratch } from '../support/system.js';
+import { FAILED_SEEDS } from './failed-seeds.js';
 
-const simulate = (t, first, seeds, root = repository('')) =>
-  run(t, process.execPath, [join(root, 'test/sim/run.js'), '--first', `${first}`, '--seeds', `${seeds}`]);
+const simulate = (t, first, seeds, root = repository(''), ...more) =>
+  run(t, process.execPath, [join(root, 'test/sim/run.js'), '--first', `${first}`, '--seeds', `${seeds}`, ...more]);
+
+/** Gives the root of a copy in which the one `text` of a built file is replaced. */
+function mutant(t, file, text, replacement) {
+  const copy = scratch(t);
+  for (const path of ['dist', 'test', 'package.json']) cpSync(repository(path), join(copy, path), { recursive: true });
+  symlinkSync(repository('node_modules'), join(copy, 'node_modules'));
+  const code = readFileSync(join(copy, 'dist', file), 'utf8');
+  assert.equal(code.split(text).length, 2, `${file} does not have this exactly once: ${text}`);
+  writeFileSync(join(copy, 'dist', file), code.replace(text, replacement));
+  return copy;
+}
 
 test('the first seeds keep every promise', async (t) => {
-  const { status, stderr } = await simulate(t, 1, 6);
+  const { status, stderr } = await simulate(t, 1, 20);
   assert.equal(status, 0, stderr);
+});
+
+test('the seeds that once failed are clean', async (t) => {
+  for (const [seed, fault] of FAILED_SEEDS) {
+    const { status, stderr } = await simulate(t, seed, 1);
+    assert.equal(status, 0, `${fault}\n${stderr}`);
+  }
 });
 
 test('a seed replays exactly, whatever ran before it', async (t) => {
   const digest = async (first, seeds) => /digest is (\w+)/.exec((await simulate(t, first, seeds)).stdout)[1];
   const [alone, afterAnother, other] = [await digest(2, 1), await digest(1, 2), await digest(1, 1)];
   assert.equal(alone, afterAnother);
+  assert.match((await simulate(t, 0, 3, repository(''), '--jobs=2')).stdout, new RegExp(`digest is ${alone}`));
   assert.notEqual(alone, other);
 });
 
-test('with the check after a read taken out of a copy, some seed reads a reused block', async (t) => {
-  const copy = scratch(t);
-  for (const path of ['dist', 'test', 'package.json']) cpSync(repository(path), join(copy, path), { recursive: true });
-  symlinkSync(repository('node_modules'), join(copy, 'node_modules'));
-  const reader = join(copy, 'dist/fs/file-reader.js');
-  const [before, after, ...more] = readFileSync(reader, 'utf8').split('await this.stillHolds(ino, spans, offset, end)');
-  assert(after !== undefined && more.length === 0, 'the check is no longer where this test looks for it');
-  writeFileSync(reader, `${before}true${after}`);
-  const { status, stderr } = await simulate(t, 20, 100, copy);
-  assert.match(stderr, /foreign bytes/);
-  const intact = await simulate(t, /^seed (\d+) failed/.exec(stderr)[1], 1);
-  assert.deepEqual([status, intact.status], [1, 0]);
+test('a run names each seed that spins, and goes on', async (t) => {
+  const copy = mutant(t, 'fs/file-reader.js', 'await this.lease.current();', 'for (;;);');
+  const { status, stderr } = await simulate(t, 1, 2, copy, '--timeout=3');
+  assert.equal(status, 1);
+  assert.match(stderr, /^seed 1 failed at [\d.]+ ms: Error: it was still running after 3 s$/m);
+  assert.match(stderr, /^2 of 2 seeds failed: 1 2$/m);
 });
+
+/** By what is taken out: the built file, what to find in it, what to put there, and what some seed must then report. */
+// prettier-ignore
+const MUTANTS = {
+  'the check after a read': ['fs/file-reader.js', 'await this.stillHolds(ino, spans, offset, end)', 'true', /foreign bytes/],
+  "an offered range's hold on others": ['nlm/holding.js', '...waits.filter(({ grant }) => grant)', '', /conflicting file locks/],
+  'the callback to a waiter': ['nlm/granter.js', 'examine(ino) {', '$& return;', /a waiter was not called back/],
+  'the durability of an NBD write': ['gateway/file-volume.js', 'stable: true', 'stable: false', /was made durable/],
+};
+
+for (const [name, [file, text, replacement, report]] of Object.entries(MUTANTS)) {
+  test(`with ${name} taken out of a copy, some seed fails`, async (t) => {
+    const { status, stderr } = await simulate(t, 1, 500, mutant(t, file, text, replacement), '--bail');
+    assert.match(stderr, report);
+    const [, seed] = /^seed (\d+) failed/.exec(stderr);
+    t.diagnostic(`seed ${seed}`);
+    assert.deepEqual([status, (await simulate(t, seed, 1)).status], [1, 0]);
+  });
+}

@@ -26,7 +26,7 @@ const aTest = (file, name) =>
 const theSimulator =
   (first = 1, seeds = MOST_SEEDS) =>
   async (t, root) => {
-    const args = [join(root, 'test/sim/run.js'), `--first=${first}`, `--seeds=${seeds}`];
+    const args = [join(root, 'test/sim/run.js'), `--first=${first}`, `--seeds=${seeds}`, '--bail', '--timeout=60'];
     const { status, stderr } = await run(t, process.execPath, args);
     const [, seed, cause] = /^seed (\d+) failed.*? ms: (?:AssertionError \S+|Error:) (.*)/.exec(stderr) ?? [];
     assert(seed || status === 0, stderr);
