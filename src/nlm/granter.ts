@@ -22,6 +22,10 @@ const REST_MS = 5000;
 /** A wait that has been due for this long has no node that can reach its client. If that lives, it asks again. */
 const ABANDONED_MS = 60_000;
 const REPEATS = 3;
+/** A barrier that took longer may have had its answer before the process was frozen. */
+const FRESH_MS = 20;
+/** A distant etcd is never that quick, and its clients must get their grants too. */
+const MOST_BARRIERS = 3;
 
 interface Waiter {
   readonly ino: Ino;
@@ -152,9 +156,19 @@ export class Granter {
    */
   private async send({ ino, ownerId, owner, wait }: Waiter, line: Line): Promise<boolean> {
     await this.settled();
-    await this.store.cache.barrier();
+    await this.catchUp();
     const waits = this.locks.index.file(ino).holdings.get(ownerId)?.waits ?? [];
     return waits.some(({ id }) => id === wait.id) && this.callbacks.grant(line, owner, wait);
+  }
+
+  /** By both clocks, since the monotonic one stands still while a machine is suspended. */
+  private async catchUp(): Promise<void> {
+    const { clock } = this.runtime;
+    for (let left = MOST_BARRIERS; left > 0; left--) {
+      const [sentMs, sentWallMs] = [clock.monotonicMs(), clock.wallMs()];
+      await this.store.cache.barrier();
+      if (Math.max(clock.monotonicMs() - sentMs, clock.wallMs() - sentWallMs) <= FRESH_MS) return;
+    }
   }
 
   /** False if the wait is no longer at that stage, or is blocked again. */

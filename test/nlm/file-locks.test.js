@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { FileLocks } from '#etcfs/nlm/file-locks.js';
 import { Granter } from '#etcfs/nlm/granter.js';
 import { decodeHolding, encodeHolding } from '#etcfs/nlm/holding.js';
@@ -55,15 +56,17 @@ test("each host's loopback is its own client, whose locks go when that host has 
   assert.equal(boots(), 'other');
 });
 
+const PAUSE_MS = 100;
 const route = { transport: 'tcp', called: 'server', port: 700, isAsync: false };
 const waitFor = (id) => ({ ...bytes(0), exclusive: true, id, sinceMs: 0, file: '', route, node: 'slow' });
 
-test('a node that was slow sends no grant for a wait that the client has since won, released and begun again', async () => {
-  const slow = await addNode('slow');
+/** `hold(slow, pause)` makes the granting node wait at the gate, and gives what that node does for `settled`. */
+async function grantsAfterPause(name, hold, etcdTaps) {
+  const slow = await addNode(name, {}, etcdTaps);
   const locks = new FileLocks(node.store);
-  const ino = await node.create('contended');
+  const ino = await node.create(name);
   const [holder, waiter] = ['holder', 'waiter'].map((client) => asker(ino, client));
-  const lock = (who, id) => locks.lock(who, waitFor(), 1, id && waitFor(id));
+  const lock = (who, id) => locks.lock(who, waitFor(), 1, id && { ...waitFor(id), node: name });
   const [pause, grants] = [gate(), []];
   let isOver = false;
   const callbacks = {
@@ -73,11 +76,7 @@ test('a node that was slow sends no grant for a wait that the client has since w
     grant: (_line, _owner, { id }) => Promise.resolve(grants.push(id) > 0),
   };
   assert.deepEqual([await lock(holder), await lock(waiter, 'first')], ['granted', 'blocked']);
-  slow.etcdTaps.txn = (real, request) =>
-    real(request).then((reply) =>
-      JSON.stringify(request).includes('file_lock') ? pause.pass().then(() => reply) : reply,
-    );
-  new Granter(slow.lifetime, slow.store, new FileLocks(slow.store), callbacks, {}, () => slow.fs.settled())
+  new Granter(slow.lifetime, slow.store, new FileLocks(slow.store), callbacks, {}, hold(slow, pause))
     .tend()
     .catch(() => {});
   await locks.unlock(holder, bytes(0));
@@ -86,8 +85,41 @@ test('a node that was slow sends no grant for a wait that the client has since w
   assert.equal(await lock(waiter, 'first'), 'granted');
   await locks.unlock(waiter, bytes(0));
   assert.deepEqual([await lock(holder), await lock(waiter, 'second')], ['granted', 'blocked']);
+  await sleep(PAUSE_MS);
   pause.open();
   await eventually('the offer to end', () => isOver);
+  slow.lifetime.end('its part is played');
+  return grants;
+}
+
+test('a node that was slow sends no grant for a wait that the client has since won, released and begun again', async () => {
+  const grants = await grantsAfterPause('slow', (slow, pause) => {
+    slow.etcdTaps.txn = (real, request) =>
+      real(request).then((reply) =>
+        JSON.stringify(request).includes('file_lock') ? pause.pass().then(() => reply) : reply,
+      );
+    return () => slow.fs.settled();
+  });
+  assert.deepEqual(grants, []);
+});
+
+test('nor does one that froze during its last look at that wait, and so has not heard of the rest', async () => {
+  let thaw;
+  const watch = (real, request, deliver, signal) =>
+    real(request, (events) => void Promise.resolve(thaw).then(() => deliver(events)), signal);
+  const freezeAtBarrier =
+    ({ store: { cache } }, pause) =>
+    () => {
+      const barrier = cache.barrier.bind(cache);
+      cache.barrier = async () => {
+        cache.barrier = barrier;
+        await barrier();
+        const opened = pause.pass();
+        thaw = opened.then(() => sleep(1));
+        await opened;
+      };
+    };
+  const grants = await grantsAfterPause('frozen', freezeAtBarrier, { watch });
   assert.deepEqual(grants, []);
 });
 
