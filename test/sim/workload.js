@@ -140,7 +140,7 @@ export class Client {
       const mode = random.below(0o777);
       // The mode that it has already would be queued like a time.
       await ok(nfs.setattr(file.handle, { mode, mtime: 'now' }));
-      assert.equal((await attrOf(nfs.getattr(file.handle))).mode, mode);
+      assert.equal((await attrOf(nfs.getattr(file.handle))).mode, mode, 'promise 2: the mode after a SETATTR');
     }
     await file.read(nfs, 0, this.sim.ownCells);
   }
