@@ -4,7 +4,7 @@ import { txn, unchanged } from '../etcd/requests.js';
 import { FsError } from '../meta/fs-error.js';
 import { combine } from '../meta/plan.js';
 import { eachAtOnce } from '../runtime/at-once.js';
-import { RangeLock } from '../runtime/range-lock.js';
+import { Queues } from '../runtime/queues.js';
 import { backOff } from '../runtime/waiting.js';
 import type { Finding } from './finding.js';
 import { LostAndFound } from './lost-and-found.js';
@@ -62,7 +62,7 @@ async function repairStage(visit: Visit, due: readonly Finding[], events: Repair
   await store.cache.barrier();
   const needsShelter = due[0]!.repair!.stage === 'lost+found';
   const noShelter = needsShelter ? await tools.lostAndFound.prepare().then(() => undefined, obstacleOf) : undefined;
-  const turns = new RangeLock();
+  const turns = new Queues<'retry'>();
   let repaired = false;
   await eachAtOnce(due, REPAIRS_AT_ONCE, async (finding) => {
     const obstacle = noShelter ?? (await carryOut(visit, finding.repair!, tools, turns).catch(obstacleOf));
@@ -73,7 +73,12 @@ async function repairStage(visit: Visit, due: readonly Finding[], events: Repair
 }
 
 /** Returns what stood in the way, if anything. Directories conflict at lost+found, so those that fail take `turns`. */
-async function carryOut(visit: Visit, repair: Repair, tools: Tools, turns: RangeLock): Promise<string | undefined> {
+async function carryOut(
+  visit: Visit,
+  repair: Repair,
+  tools: Tools,
+  turns: Queues<'retry'>,
+): Promise<string | undefined> {
   const { runtime, etcd, store } = visit;
   const checks = repair.evidence.map(({ key, revision }) => unchanged(key, revision));
   const send = async (): Promise<boolean> => {
@@ -81,7 +86,7 @@ async function carryOut(visit: Visit, repair: Repair, tools: Tools, turns: Range
     return (await store.attempt(combine({ checks, writes: [] }, plan))).applied;
   };
   if (await send()) return undefined;
-  return turns.during(0, 1, async () => {
+  return turns.run('retry', async () => {
     for (let attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
       if (!(await patiently(runtime, () => etcd.txn(txn(checks, [])))).succeeded)
         return 'it has changed since the check';

@@ -4,7 +4,7 @@ import { FsError } from '../meta/fs-error.js';
 import * as keys from '../meta/keys.js';
 import type { Store } from '../meta/store.js';
 import { Doorbell } from '../runtime/doorbell.js';
-import { RangeLock } from '../runtime/range-lock.js';
+import { Queues } from '../runtime/queues.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { sleep } from '../runtime/waiting.js';
 import { BLOCK_BYTES, type BlockRun } from '../storage/blocks.js';
@@ -25,7 +25,7 @@ export class Space {
   readonly allocator: Allocator;
   private readonly arenas: Arenas;
   private readonly owned = new Set<number>();
-  private readonly shortages = new RangeLock();
+  private readonly turns = new Queues<'shortage'>();
   private size: DeviceSize | undefined;
   private tending: Promise<void> = Promise.resolve();
   private opening: Promise<void> = Promise.resolve();
@@ -49,7 +49,7 @@ export class Space {
   }
 
   async allocate(count: number, stream?: Stream): Promise<BlockRun[]> {
-    const runs = this.allocator.take(count, stream) ?? (await this.shortages.during(0, 1, () => this.procure(count)));
+    const runs = this.allocator.take(count, stream) ?? (await this.turns.run('shortage', () => this.procure(count)));
     // A cache that still shows the blocks in their old file would pass a read of them.
     await this.readers.confirmed(this.usage.lastFreed);
     return runs;

@@ -23,7 +23,7 @@ const SHAPES: ReadonlyMap<Key, RegExp> = new Map([
 const LEASED: ReadonlySet<Key> = new Set([keys.ARENA_WANTS, keys.FENCE_CLAIMS, keys.SCANS]);
 
 export const MALFORMED_KEY = 'the key is malformed';
-export const NO_LEASE = 'it has no lease';
+const NO_LEASE = 'it has no lease';
 
 /** Why a key is to be ignored, if it is. */
 export function flawOf({ key, lease }: Pick<KeyValue, 'key' | 'lease'>): string | undefined {

@@ -2,7 +2,7 @@ import { createServer, type Server, type Socket } from 'node:net';
 import { listen, plainAddress, SOCKET_OPTIONS } from '../runtime/network.js';
 import type { Address, Certificates, Network } from '../runtime/network.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
-import { Session } from './session.js';
+import { NbdConnection } from './connection.js';
 import type { Catalog } from './volume.js';
 
 const MOST_CONNECTIONS = 2048;
@@ -17,7 +17,7 @@ export interface NbdServerOptions {
 /** NBD on one TCP port. While it has no catalog, it turns clients away. */
 export class NbdServer {
   private readonly server: Server;
-  private readonly sessions = new Set<Session>();
+  private readonly connections = new Set<NbdConnection>();
   private readonly serving = new Set<Promise<void>>();
   private catalog: Catalog | undefined;
 
@@ -41,13 +41,13 @@ export class NbdServer {
   /** Takes no new requests, and waits until those under way are answered and every volume is closed. */
   async drain(): Promise<void> {
     this.catalog = undefined;
-    for (const session of this.sessions) session.stop();
+    for (const connection of this.connections) connection.stop();
     await Promise.allSettled(this.serving);
   }
 
   hangUp(): void {
     this.catalog = undefined;
-    for (const session of this.sessions) void session.cutOff('the server hung up');
+    for (const connection of this.connections) void connection.cutOff('the server hung up');
   }
 
   close(): void {
@@ -61,10 +61,10 @@ export class NbdServer {
     const isAllowed = client !== '' && options.allowed.some(({ matches }) => matches(client));
     if (!isAllowed) runtime.log.warn({ client }, 'refused an NBD client that is not in --nbd-allow');
     if (!isAllowed || !catalog) return void socket.destroy();
-    const session = new Session(runtime, socket);
-    this.sessions.add(session);
-    socket.on('close', () => this.sessions.delete(session));
-    const served = session.serve(catalog, options.certificates).finally(() => this.serving.delete(served));
+    const connection = new NbdConnection(runtime, socket);
+    this.connections.add(connection);
+    socket.on('close', () => this.connections.delete(connection));
+    const served = connection.serve(catalog, options.certificates).finally(() => this.serving.delete(served));
     this.serving.add(served);
     inBackground(served);
   }

@@ -6,7 +6,7 @@ import type { XdrWriter } from '../rpc/xdr.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { deferred, type Deferred } from '../runtime/waiting.js';
 import { NLM, NlmProcedure, NlmStatus, readResult, writeGrant } from './codec.js';
-import type { Owner, Route, Wait } from './holding.js';
+import type { Owner, WayBack, Wait } from './holding.js';
 
 /** Each has a socket. One client that does not answer must leave room for the rest. */
 const MOST_CALLBACKS = 512;
@@ -37,7 +37,7 @@ export class Callbacks {
   }
 
   /** Runs `work` once the client has shown that it is there. Fails with `CallFailed`. */
-  async reach<T>(client: string, route: Route, work: (line: Line) => Promise<T> | T): Promise<T> {
+  async reach<T>(client: string, route: WayBack, work: (line: Line) => Promise<T> | T): Promise<T> {
     if (!this.hasRoom(client)) throw new CallFailed('too many callbacks are under way');
     this.count(client, 1);
     try {
@@ -53,7 +53,7 @@ export class Callbacks {
   }
 
   /** Sends the result of a `_MSG` procedure. */
-  answer(client: string, route: Route, procedure: number, write: (args: XdrWriter) => void): Promise<void> {
+  answer(client: string, route: WayBack, procedure: number, write: (args: XdrWriter) => void): Promise<void> {
     return this.reach(client, route, (line) => line.tell({ ...remote(procedure), write }));
   }
 
@@ -81,7 +81,7 @@ export class Callbacks {
   }
 
   /** A client on UDP that is there, but has no portmapper or no entry in it, is answered at the port it called from. */
-  private async portOf(client: string, route: Route): Promise<number> {
+  private async portOf(client: string, route: WayBack): Promise<number> {
     const isUdp = route.transport === 'udp';
     const port = await this.askPortmapper(client, route).catch((error: unknown) => {
       if (isUdp && error instanceof CallFailed && !error.isSilence) return 0;
@@ -92,7 +92,7 @@ export class Callbacks {
     throw new CallFailed('its portmapper knows no lock daemon');
   }
 
-  private async askPortmapper(client: string, { transport, called }: Route): Promise<number> {
+  private async askPortmapper(client: string, { transport, called }: WayBack): Promise<number> {
     const to = { host: client, port: PORTMAP_PORT };
     const line = await (transport === 'udp'
       ? openDatagrams(this.runtime, { host: called, port: 0 }, to)

@@ -6,16 +6,16 @@ import { FILE_LOCKS, type Ino } from '../meta/keys.js';
 import { NO_CHANGE, type Plan } from '../meta/plan.js';
 import { EMPTY } from '../meta/records.js';
 import type { Store } from '../meta/store.js';
+import { eachAtOnce } from '../runtime/at-once.js';
 import { Queues } from '../runtime/queues.js';
-import { allFinished } from '../runtime/waiting.js';
 import * as holdings from './holding.js';
 import { idOf, nothingFor, sizeOf, type Holding, type Owner, type Share, type Wait } from './holding.js';
-import { LockIndex, type LockedFile } from './lock-index.js';
+import { LockIndex, type FileHoldings } from './lock-index.js';
 import * as rules from './lock-rules.js';
 import { covers, isSameRange, type Range, type Span } from './ranges.js';
 
 /** Of ranges, waits and shares together. Requests that are under way at once may pass the last two by a little. */
-export const LOCK_LIMITS = { file: 2048, client: 16_384, all: 65_536 };
+const LOCK_LIMITS = { file: 2048, client: 16_384, all: 65_536 };
 const MOST_HOLDINGS_AT_ONCE = 256;
 const FILES_AT_ONCE = 64;
 
@@ -95,7 +95,7 @@ export class FileLocks {
   }
 
   /** Changes a file's holdings, on no client's request. Resolves to whether any changed. */
-  edit(ino: Ino, change: (holding: Holding, ownerId: string, file: LockedFile) => Holding): Promise<boolean> {
+  edit(ino: Ino, change: (holding: Holding, ownerId: string, file: FileHoldings) => Holding): Promise<boolean> {
     const planStep = (): Plan & { more: boolean } => {
       const file = this.index.file(ino);
       const changed = [...file.holdings].flatMap(([id, old]) => {
@@ -122,7 +122,7 @@ export class FileLocks {
     const size = inos.reduce((sum, ino) => sum + sizeDue(ino), 0);
     const freeFile = (ino: Ino): Promise<boolean> =>
       this.edit(ino, (holding) => (isDue(holding) ? nothingFor(holding.owner) : holding));
-    while (inos.length > 0) await allFinished(inos.splice(0, FILES_AT_ONCE).map(freeFile));
+    await eachAtOnce(inos, FILES_AT_ONCE, freeFile);
     return size;
   }
 
@@ -172,7 +172,7 @@ export class FileLocks {
     }
   }
 
-  private requireRoom(file: LockedFile, { client }: Owner, growth: number): void {
+  private requireRoom(file: FileHoldings, { client }: Owner, growth: number): void {
     const sizes = { file: file.size, client: this.index.sizeOfClient(client), all: this.index.size };
     for (const limit of ['file', 'client', 'all'] as const) {
       if (growth > 0 && sizes[limit] + growth > this.limits[limit])
@@ -181,7 +181,7 @@ export class FileLocks {
   }
 }
 
-function planChange(ino: Ino, file: LockedFile, changes: readonly (readonly [string, Holding])[]): Plan {
+function planChange(ino: Ino, file: FileHoldings, changes: readonly (readonly [string, Holding])[]): Plan {
   const writes: Write[] = [];
   let left = file.holdings.size;
   for (const [ownerId, next] of changes) {

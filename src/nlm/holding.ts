@@ -25,7 +25,7 @@ export interface Owner {
 }
 
 /** The way back to a client. */
-export interface Route {
+export interface WayBack {
   readonly transport: Transport;
   /** The address that the client called, and so the only one that it takes an answer from. */
   readonly called: string;
@@ -41,7 +41,7 @@ export interface Wait extends Range {
   readonly sinceMs: number;
   /** The client knows its file only by this handle, here in hex. */
   readonly file: string;
-  readonly route: Route;
+  readonly route: WayBack;
   /** The first node to see to it. */
   readonly node: string;
   /**

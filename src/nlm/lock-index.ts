@@ -4,7 +4,7 @@ import { partsOf, type Ino } from '../meta/keys.js';
 import { printable } from '../runtime/printable.js';
 import { decodeHolding, fileKeys, guardKey, sizeOf, type Holding } from './holding.js';
 
-export interface LockedFile {
+export interface FileHoldings {
   readonly guard: Revision;
   /** By owner ID. */
   readonly holdings: ReadonlyMap<string, Holding>;
@@ -12,7 +12,7 @@ export interface LockedFile {
   readonly size: number;
 }
 
-interface Entry extends LockedFile {
+interface Entry extends FileHoldings {
   guard: Revision;
   readonly holdings: Map<string, Holding>;
   readonly damaged: Set<Key>;
@@ -33,12 +33,12 @@ export class LockIndex {
     return [...this.files.keys()];
   }
 
-  file(ino: Ino): LockedFile {
+  file(ino: Ino): FileHoldings {
     return this.files.get(ino) ?? noLocks();
   }
 
   /** For granting. Nothing can be, beside a record that might say otherwise. */
-  soundFile(ino: Ino): LockedFile {
+  soundFile(ino: Ino): FileHoldings {
     const file = this.file(ino);
     for (const key of file.damaged) throw new FsError('EIO', `damaged record ${printable(key)}`);
     return file;

@@ -1,6 +1,6 @@
 import type { Ino } from '../meta/keys.js';
 import { rangesOf, type Holding, type Share, type Wait } from './holding.js';
-import type { LockedFile, LockIndex } from './lock-index.js';
+import type { FileHoldings, LockIndex } from './lock-index.js';
 import { conflict, including, isSameRange, isSameSpan, overlap, without, type Range, type Span } from './ranges.js';
 
 export interface Blocker {
@@ -10,20 +10,20 @@ export interface Blocker {
 }
 
 /** The other owners who keep `ownerId` from a range. One that only waits keeps nobody out. */
-export function* blockersOf({ holdings }: LockedFile, ownerId: string, wanted: Range): Generator<Blocker, undefined> {
+function* blockersOf({ holdings }: FileHoldings, ownerId: string, wanted: Range): Generator<Blocker, undefined> {
   for (const [otherId, holding] of holdings) {
     const range = otherId === ownerId ? undefined : rangesOf(holding).find((theirs) => conflict(theirs, wanted));
     if (range) yield { ownerId: otherId, holding, range };
   }
 }
 
-export const firstBlocker = (file: LockedFile, ownerId: string, wanted: Range): Blocker | undefined =>
+export const firstBlocker = (file: FileHoldings, ownerId: string, wanted: Range): Blocker | undefined =>
   blockersOf(file, ownerId, wanted).next().value;
 
 /** Whether the owner would be waiting, through others, for itself. */
 export function wouldDeadlock(index: LockIndex, ino: Ino, ownerId: string, wanted: Range): boolean {
   const awaited = new Set<string>();
-  const follow = (file: LockedFile, waiterId: string, range: Range): void => {
+  const follow = (file: FileHoldings, waiterId: string, range: Range): void => {
     for (const blocker of blockersOf(file, waiterId, range)) awaited.add(blocker.ownerId);
   };
   follow(index.file(ino), ownerId, wanted);
@@ -37,7 +37,7 @@ export function wouldDeadlock(index: LockIndex, ino: Ino, ownerId: string, wante
   return false;
 }
 
-export function deniesShare({ holdings }: LockedFile, ownerId: string, { access, deny }: Share): boolean {
+export function deniesShare({ holdings }: FileHoldings, ownerId: string, { access, deny }: Share): boolean {
   return [...holdings].some(
     ([otherId, { share }]) => otherId !== ownerId && share && (share.deny & access || share.access & deny),
   );

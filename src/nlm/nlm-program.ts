@@ -22,7 +22,7 @@ import {
   type Result,
 } from './codec.js';
 import type { FileLocks } from './file-locks.js';
-import type { LocalHost, Route } from './holding.js';
+import type { LocalHost, WayBack } from './holding.js';
 import * as procedures from './nlm-procedures.js';
 import type { Decoder, Request } from './nlm-procedures.js';
 import { RecentResults } from './recent-results.js';
@@ -176,7 +176,7 @@ export class NlmProgram implements Program {
   }
 }
 
-function routeOf({ exchange: { peer } }: Call, isAsync: boolean): Route {
+function routeOf({ exchange: { peer } }: Call, isAsync: boolean): WayBack {
   return { transport: peer.transport, called: peer.called, port: peer.port, isAsync };
 }
 

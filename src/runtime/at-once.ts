@@ -4,7 +4,7 @@ import { allFinished } from './waiting.js';
 export async function eachAtOnce<T>(
   items: readonly T[],
   width: number,
-  work: (item: T) => Promise<void>,
+  work: (item: T) => Promise<unknown>,
 ): Promise<void> {
   let next = 0;
   const worker = async (): Promise<void> => {

@@ -5,7 +5,7 @@ import net from 'node:net';
 import { Duplex } from 'node:stream';
 import { isGenuine, ticketIn, ticketName } from '#etcfs/gateway/tickets.js';
 import { Disconnected, NbdError, OptionRefused, Refused } from '#etcfs/nbd/protocol.js';
-import { Session } from '#etcfs/nbd/session.js';
+import { NbdConnection } from '#etcfs/nbd/connection.js';
 import { systemRuntime } from '#etcfs/runtime/runtime.js';
 import { NbdDevice } from '#etcfs/storage/nbd-device.js';
 import { pino } from 'pino';
@@ -59,7 +59,7 @@ async function serve(bytes, random) {
     if (name !== 'disk') throw new OptionRefused(Refused.unknown, 'no such export');
     return volume;
   };
-  await new Session(runtime, new ScriptedSocket().finish(bytes, random)).serve({ names: ['disk'], open });
+  await new NbdConnection(runtime, new ScriptedSocket().finish(bytes, random)).serve({ names: ['disk'], open });
   return uses;
 }
 

@@ -1,33 +1,17 @@
 import assert from 'node:assert/strict';
-import { cpSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { repository, run, scratch } from '../support/system.js';
+import { mutant } from '../support/mutant.js';
+import { repository, run } from '../support/system.js';
 import { FAILED_SEEDS } from './failed-seeds.js';
 
 const simulate = (t, first, seeds, root = repository(''), ...more) =>
   run(t, process.execPath, [join(root, 'test/sim/run.js'), '--first', `${first}`, '--seeds', `${seeds}`, ...more]);
 
-/** Gives the root of a copy in which the one `text` of a built file is replaced. */
-function mutant(t, file, text, replacement) {
-  const copy = scratch(t);
-  for (const path of ['dist', 'test', 'package.json']) cpSync(repository(path), join(copy, path), { recursive: true });
-  symlinkSync(repository('node_modules'), join(copy, 'node_modules'));
-  const code = readFileSync(join(copy, 'dist', file), 'utf8');
-  assert.equal(code.split(text).length, 2, `${file} does not have this exactly once: ${text}`);
-  writeFileSync(join(copy, 'dist', file), code.replace(text, replacement));
-  return copy;
-}
-
-test('the first seeds keep every promise', async (t) => {
-  const { status, stderr } = await simulate(t, 1, 20);
-  assert.equal(status, 0, stderr);
-});
-
-test('the seeds that once failed are clean', async (t) => {
-  for (const [seed, fault] of FAILED_SEEDS) {
-    const { status, stderr } = await simulate(t, seed, 1);
-    assert.equal(status, 0, `${fault}\n${stderr}`);
+test('the first seeds keep every promise, and so does each that has ever failed', async (t) => {
+  for (const [first, seeds] of [[1, 20], ...[...FAILED_SEEDS.keys()].map((seed) => [seed, 1])]) {
+    const { status, stderr } = await simulate(t, first, seeds);
+    assert.equal(status, 0, stderr);
   }
 });
 

@@ -1,9 +1,9 @@
 // Takes each safeguard out of a copy of the built code in turn, and requires a check to fail without it and pass with it.
 //   npm run build && node test/tools/remove-safeguards.js [PATTERN]
 import assert from 'node:assert/strict';
-import { cpSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { repository, run, scratch, withCleanup } from '../support/system.js';
+import { mutant } from '../support/mutant.js';
+import { repository, run, withCleanup } from '../support/system.js';
 
 const MOST_SEEDS = 300;
 
@@ -65,21 +65,10 @@ const SAFEGUARDS = {
     aTest(LEASES, 'the monotonic clock alone')],
 };
 
-function patchedCopy(t, file, text, replacement) {
-  const copy = scratch(t);
-  for (const path of ['bin', 'dist', 'test', 'package.json'])
-    cpSync(repository(path), join(copy, path), { recursive: true });
-  symlinkSync(repository('node_modules'), join(copy, 'node_modules'));
-  const code = readFileSync(join(copy, 'dist', file), 'utf8');
-  assert.equal(code.split(text).length, 2, `${file} does not have this exactly once: ${text}`);
-  writeFileSync(join(copy, 'dist', file), code.replace(text, replacement));
-  return copy;
-}
-
 for (const [name, [file, text, replacement, check]] of Object.entries(SAFEGUARDS)) {
   if (!new RegExp(process.argv[2] ?? '').test(name)) continue;
   await withCleanup(async (t) => {
-    const failure = await check(t, patchedCopy(t, file, text, replacement));
+    const failure = await check(t, mutant(t, file, text, replacement));
     if (failure) assert(!(await failure.again(t, repository(''))), `${failure.what} fails on intact code too`);
     else process.exitCode = 1;
     console.log(`Without ${name}: ${failure?.what ?? 'NOTHING FAILS'}`);

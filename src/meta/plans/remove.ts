@@ -12,7 +12,7 @@ import type { Place } from './create.js';
 import { planLinks } from './inode-change.js';
 
 /** A file with more extents becomes an orphan and is deleted in steps, as etcd stalls for one long delete. */
-export const MOST_EXTENTS_DELETED_AT_ONCE = 1024;
+const MOST_EXTENTS_DELETED_AT_ONCE = 1024;
 
 /** Who is removing a name. */
 export interface Remover {

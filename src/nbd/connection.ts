@@ -18,7 +18,7 @@ const MOST_BYTES = 2 * nbd.MOST_PAYLOAD_BYTES;
 const NO_DATA = Buffer.alloc(0);
 
 /** One client's connection to a server. Its requests run side by side, and each is answered when it is done. */
-export class Session implements Client {
+export class NbdConnection implements Client {
   private readonly channel: Channel;
   private readonly address: string;
   private unanswered = 0;
