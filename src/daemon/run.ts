@@ -74,6 +74,7 @@ export async function startRun(lifetime: Lifetime, parts: NodeParts): Promise<Ru
   const lease = new ReadLease(lifetime, store, session, parts);
   const readers = new Readers(lifetime, store, session, parts.dial);
   const history = new History(lifetime, etcd, parts.etcdQuotaBytes, store.cache, () => membership.isOldest(store));
+  store.done.isEtcdNearlyFull = () => history.isFull;
   const device = route.attach(lifetime, session);
   const fs = new Filesystem(lifetime, { session, store, lease, readers, usage, history, device, timeQueueMs });
   const size = new DeviceSize(lifetime, store, device);

@@ -112,7 +112,11 @@ export class Attributes {
     const { store } = this;
     const isLong = (view: View): boolean => truncate(view.extents(view.inode(request.ino).value), size).reached > size;
     if (!(await store.cache.read(isLong)) || (await store.answerTo(caller.id))) return false;
-    const { mode } = await store.cache.read((view) => this.updateFor(caller, view.stat(request.ino), request));
+    const update = await store.cache
+      .read((view) => this.updateFor(caller, view.stat(request.ino), request))
+      .catch((error: unknown) => store.refuseOnce(caller.id, error));
+    if (!update) return false;
+    const { mode } = update;
     const planStep = (view: View): Plan => {
       const inode = view.inode(request.ino);
       const edit = truncate(view.extents(inode.value), size);

@@ -1,5 +1,5 @@
 import type { View } from '../meta/cache/view.js';
-import { FsError } from '../meta/fs-error.js';
+import { FsError, isErrno } from '../meta/fs-error.js';
 import type { History } from '../meta/history.js';
 import { counterTooLow, InodeNumbers } from '../meta/inode-numbers.js';
 import { changed, FileType, isDirectory, isRegular, type Inode } from '../meta/inode.js';
@@ -71,10 +71,20 @@ export class Namespace {
       : type === FileType.directory
         ? this.linkCounts.run(place.directory, () => commit(NO_CHANGE))
         : commit(NO_CHANGE));
-    if (plan && result !== ino && attributes.size !== undefined) {
-      await this.attributes.set(caller, { ino: result, wanted: { size: attributes.size, mtime: 'now' } });
+    const created = { ino: result, directory: changes[0]! };
+    return plan?.isContinued ? this.resize(caller, creation, created) : created;
+  }
+
+  /** The second step of a create that found its file. Since the first, the name may have come to mean another. */
+  private async resize(caller: Caller, creation: Creation, found: Created): Promise<Created> {
+    try {
+      await this.attributes.set(caller, { ino: found.ino, wanted: { size: creation.attributes.size!, mtime: 'now' } });
+    } catch (error) {
+      if (isErrno(error, 'ESTALE')) return this.create(caller, creation);
+      throw error;
     }
-    return { ino: result, directory: changes[0]! };
+    const answer = await this.store.answerTo(caller.id);
+    return typeof answer === 'number' && answer !== found.ino ? { ino: answer, directory: {} } : found;
   }
 
   async link(caller: Caller, ino: Ino, place: Place): Promise<Change> {

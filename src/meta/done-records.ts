@@ -2,6 +2,7 @@ import type { Etcd, LeaseId } from '../etcd/etcd.js';
 import { patiently } from '../etcd/patience.js';
 import { absent, put } from '../etcd/requests.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
+import { sleepUntil } from '../runtime/waiting.js';
 import type { View } from './cache/view.js';
 import { errnoNamed, FsError } from './fs-error.js';
 import * as keys from './keys.js';
@@ -16,6 +17,8 @@ const RECORDS_PER_LEASE = 1024;
 const LEASE_OPEN_MS = 30_000;
 /** Past this the oldest records go early. */
 const MOST_LEASES = 256;
+/** Keeps a node's records of refusals to about 2 MiB of a nearly full etcd. */
+const PACED_EVERY_MS = 20;
 const INO_BYTES = 8;
 
 /** The inode that a request acted on, or why it was refused. */
@@ -45,6 +48,8 @@ interface Group {
 export class DoneRecords {
   /** Oldest first. The last is the one being filled. */
   private readonly groups: Group[] = [];
+  private nextTurnMs = -Infinity;
+  isEtcdNearlyFull = (): boolean => false;
 
   constructor(
     private readonly runtime: Runtime,
@@ -78,6 +83,14 @@ export class DoneRecords {
     }
     group.records++;
     return group.lease;
+  }
+
+  /** Awaited before a record that comes with no change, or a flood of failing calls would take the room left for `rm`. */
+  async pace(): Promise<void> {
+    if (!this.isEtcdNearlyFull()) return;
+    const turnMs = Math.max(this.nextTurnMs, this.runtime.clock.monotonicMs());
+    this.nextTurnMs = turnMs + PACED_EVERY_MS;
+    await sleepUntil(this.runtime, turnMs);
   }
 
   /** Moves on to a new lease, because etcd may have lost this one. */

@@ -68,7 +68,7 @@ export class History {
     if (this.isInCharge()) await this.compact().catch((error: unknown) => this.excuse(error));
   }
 
-  private get isFull(): boolean {
+  get isFull(): boolean {
     return isNearlyFull(this.usedBytes, this.quotaBytes);
   }
 

@@ -30,6 +30,8 @@ export interface Answerable extends Plan {
   readonly result: Ino;
   /** The request has a further step, which records its answer. */
   readonly isContinued?: boolean;
+  /** What a retransmission is told in place of `result`. */
+  readonly refusal?: FsError | undefined;
 }
 
 /** Without a plan, this is the answer to an earlier copy of the request. */
@@ -47,7 +49,7 @@ export interface AnsweredAhead {
 export class Store {
   readonly cache: Cache;
   private readonly committer: Committer;
-  private readonly done: DoneRecords;
+  readonly done: DoneRecords;
 
   constructor(
     private readonly run: Lifetime,
@@ -102,8 +104,9 @@ export class Store {
     for (let attempt = 0; ; attempt++) {
       const lease = request === undefined ? undefined : await this.done.lease();
       const planned = await this.cache.read((view) => planner(view, attempt > 0)).catch(refusalOf);
-      const [plan, answer] = planned instanceof FsError ? [NO_CHANGE, planned] : [planned, planned.result];
-      const isRecorded = lease && (planned instanceof FsError || !planned.isContinued);
+      const [plan, answer] = planned instanceof FsError ? [NO_CHANGE, planned] : [planned, answerOf(planned)];
+      const isRecorded = lease && needsRecord(planned);
+      if (isRecorded && plan.writes.length === 0) await this.done.pace();
       const whole = isRecorded ? combine(plan, DoneRecords.plan(request!, answer, lease)) : plan;
       const outcome = whole.writes.length > 0 ? await this.attempt(whole) : undefined;
       // Whatever stood in the way may be the work of another copy.
@@ -117,6 +120,13 @@ export class Store {
       this.run.meter.count('changeRetried');
       await backOff(this.run, attempt);
     }
+  }
+
+  /** For a `catch` ahead of `commitOnce`. It throws on, unless another copy of the request has been carried out. */
+  async refuseOnce(request: string | undefined, error: unknown): Promise<undefined> {
+    await this.commitOnce(request, () => {
+      throw error;
+    });
   }
 
   /**
@@ -133,6 +143,13 @@ export class Store {
   async answerTo(request: string | undefined): Promise<Answer | undefined> {
     return request === undefined ? undefined : this.cache.read((view) => DoneRecords.find(view, request));
   }
+}
+
+const answerOf = ({ refusal, result }: Answerable): Answer => refusal ?? result;
+
+/** An inode that is gone never returns, so no copy of a request that needs it can be carried out. */
+function needsRecord(planned: Answerable | FsError): boolean {
+  return planned instanceof FsError ? planned.errno !== 'ESTALE' : !planned.isContinued;
 }
 
 function refusalOf(error: unknown): FsError {

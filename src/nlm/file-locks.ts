@@ -5,7 +5,7 @@ import { FsError, isErrno } from '../meta/fs-error.js';
 import { FILE_LOCKS, type Ino } from '../meta/keys.js';
 import { NO_CHANGE, type Plan } from '../meta/plan.js';
 import { EMPTY } from '../meta/records.js';
-import type { Store } from '../meta/store.js';
+import type { Answerable, Store } from '../meta/store.js';
 import { eachAtOnce } from '../runtime/at-once.js';
 import { Queues } from '../runtime/queues.js';
 import * as holdings from './holding.js';
@@ -94,6 +94,11 @@ export class FileLocks {
     );
   }
 
+  /** Throws `error` as the answer to every copy of a request, unless one has been granted. */
+  refuse(caller: Asker['caller'], error: unknown): Promise<undefined> {
+    return this.store.refuseOnce(caller.id, error);
+  }
+
   /** Changes a file's holdings, on no client's request. Resolves to whether any changed. */
   edit(ino: Ino, change: (holding: Holding, ownerId: string, file: FileHoldings) => Holding): Promise<boolean> {
     const planStep = (): Plan & { more: boolean } => {
@@ -153,15 +158,15 @@ export class FileLocks {
     decide: (own: Holding) => Decision,
   ): Promise<Verdict | undefined> {
     const ownerId = idOf(owner);
-    const planner = (): Plan & { result: Ino; verdict: Verdict } => {
+    const planner = (): Answerable & { verdict: Verdict } => {
       const file = this.index.file(ino);
       const own = file.holdings.get(ownerId) ?? nothingFor(owner);
       const { verdict, next = own } = decide(own);
       this.requireRoom(file, owner, sizeOf(next) - sizeOf(own));
       const plan = planChange(ino, file, [[ownerId, next]]);
       if (plan.writes.length > 0) caller.assertCurrent();
-      else if (verdict === 'denied' || verdict === 'deadlock') throw new FsError(ERRNO_OF[verdict]);
-      return { ...plan, result: ino, verdict };
+      const refusal = verdict === 'denied' || verdict === 'deadlock' ? new FsError(ERRNO_OF[verdict]) : undefined;
+      return { ...plan, result: ino, verdict, refusal };
     };
     try {
       return (await this.turns.run(ino, () => this.store.commitOnce(caller.id, planner))).plan?.verdict;

@@ -131,7 +131,8 @@ export class NlmProgram implements Program {
         caller: admitted.caller,
         ino: admitted.ino,
         owner: { client, host: isLoopback(client) ? host : undefined, ...owner },
-        requireOpenable: (toWrite) => this.requireOpenable(admitted, toWrite),
+        requireOpenable: (toWrite) =>
+          this.requireOpenable(admitted, toWrite).catch((error: unknown) => locks.refuse(admitted.caller, error)),
         waitFor: (range) => ({
           ...range,
           id: random.bytes(8).toString('hex'),

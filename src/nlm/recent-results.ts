@@ -3,10 +3,7 @@ import type { Clock } from '../runtime/runtime.js';
 const KEPT_MS = 120_000;
 const MOST_KEPT = 16_384;
 
-/**
- * Gives a copy of a call the result of the first. The store does that only for calls that changed something: without
- * this, a late copy of a LOCK that was denied could take a lock that its client knows nothing of.
- */
+/** Gives a copy of a call the result of the first from memory. Clients on UDP repeat theirs often, and some have no record in etcd. */
 export class RecentResults<T> {
   /** Oldest first. */
   private readonly entries = new Map<string, { readonly result: Promise<T>; readonly atMs: number }>();

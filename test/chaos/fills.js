@@ -8,7 +8,7 @@ import { QUOTA_BYTES } from './deployment.js';
 const GRACE_MS = 10_000;
 const LIMIT_MS = 300_000;
 const BALLAST = { key: btoa('ballast/'), range_end: btoa('ballast0') };
-const BALLAST_VALUE = btoa('x'.repeat(512 << 10));
+const BALLAST_VALUE = btoa('x'.repeat(256 << 10));
 const CHUNK = Buffer.alloc(256 << 10, 'filler');
 
 /** Writes a new file until there is no room, and gives its size. */
@@ -26,6 +26,7 @@ export async function fillDevice(client, directory) {
 export class Fills {
   #roomSinceMs = -Infinity;
   #serial = 0;
+  #isRepairing = false;
 
   constructor(chaos, client, directory) {
     Object.assign(this, { chaos, client, directory, deployment: chaos.deployment });
@@ -59,15 +60,15 @@ export class Fills {
   /** First to where nodes refuse new names and still remove old ones, then to etcd's own alarm. */
   async #fillEtcd() {
     await this.client.make('create', this.directory, 'victim');
-    await this.#addBallastUntil(async () => (await this.#status()).dbSizeInUse > QUOTA_BYTES * 0.81);
-    let isTried = false;
+    await this.#addBallastUntil((status) => status.dbSizeInUse > QUOTA_BYTES * 0.81 || isAlarmed(status));
+    let isTried = (this.#isRepairing = false);
     const tried = this.#tryNearlyFull().finally(() => (isTried = true));
     // Ballast that seemed to be lost may yet arrive and raise the alarm early. The removal then waits for the repair.
-    const isAlarmed = async () => (await this.#status()).errors?.some((text) => text.includes('NOSPACE'));
     const overfill = async () => {
-      await until('a nearly full etcd to be tried', async () => isTried || isAlarmed());
+      await until('a nearly full etcd to be tried', async () => isTried || isAlarmed(await this.#status()));
       await this.#addBallastUntil(isAlarmed);
       await sleep(3000);
+      this.#isRepairing = true;
       await until('etcd to be repaired', () => this.#repairEtcd().catch(() => false));
     };
     await Promise.all([tried, overfill()]);
@@ -75,7 +76,8 @@ export class Fills {
 
   async #tryNearlyFull() {
     const { client, directory } = this;
-    for (let tries = 0; tries < 20; tries++, await sleep(200)) {
+    // A node may not have looked at etcd's size yet.
+    for (; !this.#isRepairing; await sleep(200)) {
       if ((await client.call('create', [directory, 'extra'])).status === 'NOSPC') {
         this.chaos.count('names refused by a nearly full etcd');
         break;
@@ -85,15 +87,18 @@ export class Fills {
     await ok(client.call('remove', [directory, 'victim']));
   }
 
-  #status() {
-    return until('the status of etcd', () => this.deployment.etcd('maintenance/status', {}).catch(() => false));
+  /** Empty if the member does not answer. */
+  #status(member) {
+    return this.deployment.etcd('maintenance/status', {}, member).catch(() => ({}));
   }
 
+  /** Asks the member that took the put, as another may be behind. */
   #addBallastUntil(isEnough) {
     return until('etcd to fill', async () => {
+      const member = this.chaos.random.pick(this.deployment.members);
       const put = { key: btoa(`ballast/${this.#serial++}`), value: BALLAST_VALUE };
-      await this.deployment.etcd('kv/put', put, this.chaos.random.pick(this.deployment.members)).catch(() => {});
-      return isEnough();
+      await this.deployment.etcd('kv/put', put, member).catch(() => {});
+      return isEnough(await this.#status(member));
     });
   }
 
@@ -112,4 +117,5 @@ export class Fills {
   }
 }
 
+const isAlarmed = ({ errors = [] }) => errors.some((text) => text.includes('NOSPACE'));
 const until = (what, probe) => eventually(what, probe, LIMIT_MS);

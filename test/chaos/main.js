@@ -22,6 +22,14 @@ import { NameLoad } from './name-load.js';
 const LABEL_BYTES = 4096;
 /** For the start, and for all that follows the storm. Only a run that hangs meets it. */
 const SPARE_MINUTES = 8;
+/** A run of this length has proved too little unless all of these came about. */
+const LONG_MINUTES = 20;
+const MUST_OCCUR = [
+  'calls answered after a resend',
+  'unstable writes resent',
+  'moves of the address',
+  'names refused by a nearly full etcd',
+];
 
 /** What the parts of a run share. */
 class Chaos {
@@ -132,6 +140,11 @@ const failure = await withCleanup(
         await chaos.deployment.start();
         await checkAftermath(t, chaos, await storm(t, chaos, minutes));
         for (const [what, times] of [...chaos.history.counts].sort()) console.log(`${times}\t${what}`);
+        if (minutes >= LONG_MINUTES)
+          assert.deepEqual(
+            MUST_OCCUR.filter((what) => !chaos.history.counts.has(what)),
+            [],
+          );
       };
       run().then(resolve, resolve);
     }),

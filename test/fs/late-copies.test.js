@@ -5,7 +5,7 @@ import { inspect } from 'node:util';
 import { FileType } from '#etcfs/meta/inode.js';
 import { FileLocks } from '#etcfs/nlm/file-locks.js';
 import { gate, ROOT_INO, startFilesystem } from '../support/in-process.js';
-import { wholeFile } from '../support/system.js';
+import { inParallel, wholeFile } from '../support/system.js';
 
 const { addNode, raw } = await startFilesystem(wholeFile());
 const [a, b] = [await addNode('a'), await addNode('b')];
@@ -83,4 +83,85 @@ test('a damaged record of a request is an I/O error for that request, which chan
     await assert.rejects(creating('never')(a, await a.caller({ id: 'damaged' })), { errno: 'EIO' });
   }
   assert.equal(await exists('never'), false);
+});
+
+const truncating = (name) => creating(name, { mayExist: true, attributes: { size: 0 } });
+
+/** Runs `meanwhile` after A's create has found its file, and before it cuts it. */
+async function betweenSteps(t, id, name, meanwhile) {
+  const { attributes } = a.fs;
+  const set = attributes.set.bind(attributes);
+  t.mock.method(
+    attributes,
+    'set',
+    (...args) =>
+      meanwhile()
+        .then(a.caller)
+        .then(() => set(...args)),
+    { times: 1 },
+  );
+  return (await truncating(name)(a, await a.caller({ id }))).ino;
+}
+
+test('a create whose file is removed before it can cut it makes a new one', async (t) => {
+  const old = await b.create('gone');
+  const ino = await betweenSteps(t, 'gone', 'gone', () => b.unlink('gone'));
+  assert.notEqual(ino, old);
+  assert.equal((await raw.get(`dirent:${ROOT_INO}/gone`)).readBigUInt64BE(), BigInt(ino));
+});
+
+test('a create whose file is renamed away gives the file that another copy has made, and spares the old one', async (t) => {
+  const old = await b.create('moved');
+  await b.write(old, 0, 'kept');
+  let made;
+  const ino = await betweenSteps(t, 'moved', 'moved', async () => {
+    await b.fs.namespace.rename(await b.caller(), { from: at('moved'), to: at('aside'), replace: true });
+    made = (await truncating('moved')(b, await b.caller({ id: 'moved' }))).ino;
+  });
+  assert.deepEqual([ino, ino === old, `${await b.read(old)}`], [made, false, 'kept']);
+});
+
+test('a truncation in steps that was refused stays refused', async () => {
+  const ino = await a.create('long');
+  await inParallel(800, 50, (index) => a.write(ino, index * 8192, 'x', false));
+  const { size } = (await a.commit(ino)).after;
+  const cut = async () => a.fs.attributes.set(await a.caller({ id: 'long', uid: 7 }), { ino, wanted: { size: 0 } });
+  await assert.rejects(cut(), { errno: 'EACCES' });
+  await a.set(ino, { mode: 0o666 });
+  await assert.rejects(cut(), { errno: 'EACCES' });
+  assert.equal((await a.stat(ino)).size, size);
+});
+
+test('a deadlock that ends a wait is a deadlock for every copy', async () => {
+  const ino = await a.create('crossed');
+  const locks = new FileLocks(a.store);
+  const byte = (start) => ({ start, end: start + 1n, exclusive: true });
+  const route = { transport: 'tcp', called: '127.0.0.1', port: 1, isAsync: false };
+  async function lock(client, start, id) {
+    const wait = { ...byte(start), id: '0'.repeat(16), sinceMs: 1, file: '00', route, node: 'a' };
+    const owner = { client, name: client, handle: '', svid: 1 };
+    return locks.lock({ caller: await a.caller({ id }), ino, owner }, byte(start), 1, wait);
+  }
+  await lock('p', 0n);
+  await lock('q', 1n);
+  assert.equal(await lock('p', 1n), 'blocked');
+  // Q's wait cannot be made by a request, as it closes the circle.
+  await locks.edit(ino, (holding) =>
+    holding.owner.client === 'q' && holding.waits.length === 0
+      ? { ...holding, waits: [{ ...byte(0n), id: '1'.repeat(16), sinceMs: 1, file: '00', route, node: 'a' }] }
+      : holding,
+  );
+  assert.deepEqual([await lock('p', 1n, 'again'), await lock('p', 1n, 'again')], ['deadlock', 'deadlock']);
+});
+
+test('on a nearly full etcd, a flood of refusals is spread out, and a removal still works', async () => {
+  await a.create('spare');
+  const full = await addNode('full', { etcdQuotaBytes: 1000 });
+  const refuse = async (index) => creating('new')(full, await full.caller({ id: `flood${index}` }));
+  const flood = inParallel(100, 100, (index) => assert.rejects(refuse(index), { errno: 'ENOSPC' }));
+  await full.unlink('spare');
+  await flood;
+  const { kvs } = await raw.client.getAll().prefix('done:flood').exec();
+  const commits = new Set(kvs.map(({ mod_revision }) => mod_revision));
+  assert(kvs.length === 100 && commits.size > 10, `${kvs.length} records in ${commits.size} commits`);
 });

@@ -264,6 +264,14 @@ test('a lock needs its export and some right to the file, which a secondary grou
   assert.deepEqual(await file.lockKeys(), []);
 });
 
+test('a lock that was refused for its mode is refused through another node too, after a chmod', async () => {
+  const file = await newFile({ mode: 0o600 });
+  const asked = { user: { uid: 7, gid: 7, groups: [] }, xid: 4711 };
+  assert.equal(await one.with(asked).lock(file), 'FAILED');
+  await ok(nfs.setattr(file, { mode: 0o666 }));
+  assert.deepEqual([await one.with(asked, tcp(ONE, SERVER.b)).lock(file), await file.lockKeys()], ['FAILED', []]);
+});
+
 test('etcfsctl shows locks, waits and shares, and clears one client, whose waiter is then called', async () => {
   const ctl = ctlFor(whole, etcd);
   const file = await newFile();

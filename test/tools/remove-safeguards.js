@@ -48,7 +48,7 @@ const SAFEGUARDS = {
   'the change of verifier': ['fs/write-verifier.js', 'change() {', '$& return;', theSimulator()],
   'the record of a finished request': ['meta/done-records.js', 'static plan(request, answer, lease) {', '$& return { checks: [], writes: [] };',
     aTest('nfs/procedures.test.js', 'a retransmission gets its first answer')],
-  'the record of a refusal': ['meta/store.js', 'planned instanceof FsError || !planned.isContinued', 'plan.writes.length > 0',
+  'the record of a refusal': ['meta/store.js', 'lease && needsRecord(planned)', 'lease && plan.writes.length > 0',
     aTest('fs/late-copies.test.js', 'a create that was refused')],
   'the check for a cycle': ['meta/plans/rename.js', 'path.has(directory)', 'false', theSimulator()],
   'the pins that keep that check true': ['meta/plans/rename.js', 'return { checks, writes: [put(keys.parent', 'return { checks: [], writes: [put(keys.parent',
