@@ -139,8 +139,10 @@ export class Namespace {
     const entry = view.entry(place.directory, place.name);
     if (!entry) return undefined;
     const repeated = verifier && view.bytes(keys.verifier(entry.ino))?.value.equals(verifier);
-    if (repeated || (mayExist && isRegular(view.target(entry).value))) return entry.ino;
-    throw new FsError('EEXIST');
+    if (repeated) return entry.ino;
+    if (!mayExist || !isRegular(view.target(entry).value)) throw new FsError('EEXIST');
+    // A damaged link count must fail here, or `resize` would start over for ever.
+    return view.inode(entry.ino).value.ino;
   }
 
   private planNew(view: View, caller: Caller, creation: Creation, ino: Ino): Plan {

@@ -121,6 +121,12 @@ test('a create whose file is renamed away gives the file that another copy has m
   assert.deepEqual([ino, ino === old, `${await b.read(old)}`], [made, false, 'kept']);
 });
 
+test('a create that finds a file with a link count of 0 fails, and does not start over', async () => {
+  const ino = await b.create('uncounted');
+  await raw.plant({ [`inode:${ino}`]: (await raw.get(`inode:${ino}`)).fill(0, 28, 32) });
+  await assert.rejects(truncating('uncounted')(a, await a.caller({ id: 'uncounted' })), { errno: 'ESTALE' });
+});
+
 test('a truncation in steps that was refused stays refused', async () => {
   const ino = await a.create('long');
   await inParallel(800, 50, (index) => a.write(ino, index * 8192, 'x', false));
