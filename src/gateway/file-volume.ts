@@ -15,6 +15,7 @@ const ROOT = { uid: 0, gid: 0, groups: [], root: [] } as const;
 export interface Opening extends Pick<Volume, 'sizeBytes' | 'readOnly' | 'description' | 'close'> {
   readonly hold: Hold;
   readonly client: Client;
+  readonly beforeChange: (range: Range) => void;
 }
 
 /**
@@ -26,7 +27,7 @@ export class FileVolume implements Volume {
   readonly readOnly: boolean;
   readonly description: string;
   /** In the order in which they began. */
-  private readonly running = new Set<{ readonly sinceMs: number }>();
+  private readonly running = new Set<{ readonly sinceMs: number; readonly changes: Range | undefined }>();
 
   constructor(
     private readonly clock: Clock,
@@ -42,6 +43,13 @@ export class FileVolume implements Volume {
     return Infinity;
   }
 
+  /** Whether a request under way may yet change some of `range`. */
+  isChanging(range: Range): boolean {
+    return [...this.running].some(
+      ({ changes }) => changes && changes.offset < endOf(range) && range.offset < endOf(changes),
+    );
+  }
+
   /** Zeros stand for what an NFS client has truncated away. */
   read({ offset, length }: Range): Promise<Buffer> {
     return this.request(async (caller) => {
@@ -51,7 +59,7 @@ export class FileVolume implements Volume {
   }
 
   write(offset: number, data: Buffer): Promise<void> {
-    return this.request((caller) => this.store(caller, offset, data));
+    return this.request((caller) => this.store(caller, offset, data), { offset, length: data.length });
   }
 
   flush(): Promise<void> {
@@ -59,14 +67,14 @@ export class FileVolume implements Volume {
   }
 
   trim(range: Range): Promise<void> {
-    return this.request((caller) => this.punch(caller, range));
+    return this.request((caller) => this.punch(caller, range), range);
   }
 
   zero(range: Range, mayLeaveHole: boolean): Promise<void> {
     return this.request(async (caller) => {
       const left = mayLeaveHole ? await this.punch(caller, range).then(() => partialBlocksOf(range)) : piecesOf(range);
       for (const { offset, length } of left) await this.store(caller, offset, ZEROS.subarray(0, length));
-    });
+    }, range);
   }
 
   allocation({ offset, length }: Range): Promise<Stretch[]> {
@@ -101,13 +109,14 @@ export class FileVolume implements Volume {
     if (start < end) await this.fs.sparse.punch(caller, this.opening.hold.ino, start, end);
   }
 
-  private async request<T>(work: (caller: Caller) => Promise<T>): Promise<T> {
+  private async request<T>(work: (caller: Caller) => Promise<T>, changes?: Range): Promise<T> {
+    if (changes) this.opening.beforeChange(changes);
     const isAbandoned = (): boolean => this.opening.client.isGone;
     // Not the rule for NFS, which drops any request that was slow, because there the client sends it again.
     const assertCurrent = (): void => {
       if (isAbandoned()) throw new Ended('its client hung up');
     };
-    const request = { sinceMs: this.clock.monotonicMs() };
+    const request = { sinceMs: this.clock.monotonicMs(), changes };
     this.running.add(request);
     try {
       const caller = { ...(await this.fs.admit({ ...ROOT, isAbandoned })), assertCurrent };

@@ -2,6 +2,7 @@ import type { Key, KeyValue } from '../etcd/etcd.js';
 import type { Cache } from '../meta/cache/cache.js';
 import * as keys from '../meta/keys.js';
 import type { Ino } from '../meta/keys.js';
+import type { Range } from '../nbd/volume.js';
 import { inBackground, type Runtime } from '../runtime/runtime.js';
 import { repeat } from '../runtime/waiting.js';
 import type { FileVolume } from './file-volume.js';
@@ -15,7 +16,8 @@ const AFTERMATH_MS = 60_000;
 /**
  * A client that gives up on a stalled node goes on through another. The writes that it left here, in a socket or half
  * done, must not land on its newer ones. Those needed the file's exclusive lock, so a connection is closed if a peer
- * has that lock at any time during or soon after a stall of this node or of the connection.
+ * has that lock at any time during or soon after a stall of this node or of the connection. The client may also
+ * come back to this node, which shows as another connection changing the same bytes.
  */
 export class StaleConnections {
   readonly watched = new Set<FileVolume>();
@@ -41,6 +43,11 @@ export class StaleConnections {
     this.upToDateMs = sentMs;
   }
 
+  beforeChange(writer: FileVolume, range: Range): void {
+    const { ino: written } = writer.opening.hold;
+    this.closeStalled((ino, volume) => ino === written && volume !== writer && volume.isChanging(range));
+  }
+
   private apply(key: Key, current: KeyValue | undefined): void {
     const [number, mode] = keys.partsOf(key);
     if (current && mode === 'exclusive' && current.value.toString() !== this.node)
@@ -49,14 +56,14 @@ export class StaleConnections {
     if (!current) this.peerLocks.delete(key);
   }
 
-  private closeStalled(peerMayHaveWritten: (ino: Ino) => boolean): void {
+  private closeStalled(mayBeOvertaken: (ino: Ino, volume: FileVolume) => boolean): void {
     const nowMs = this.runtime.clock.monotonicMs();
     for (const volume of this.watched) {
       const { opening, busySinceMs } = volume;
       if (nowMs - Math.min(this.upToDateMs, busySinceMs) > STALLED_MS) this.lastStalledMs.set(volume, nowMs);
       const isSuspect = nowMs - (this.lastStalledMs.get(volume) ?? -Infinity) < AFTERMATH_MS;
-      if (isSuspect && peerMayHaveWritten(opening.hold.ino))
-        void opening.client.cutOff('it sat through a stall while another node could write the file');
+      if (isSuspect && mayBeOvertaken(opening.hold.ino, volume))
+        void opening.client.cutOff('it sat through a stall while others could write the file');
     }
   }
 }

@@ -14,7 +14,7 @@ export interface StampedSpan extends Span {
   readonly chunk?: number | undefined;
 }
 
-export const endOf = (span: Span): number => span.offset + span.length;
+export const endOf = (span: Pick<Span, 'offset' | 'length'>): number => span.offset + span.length;
 
 /** The part of `span` inside [start, end), which it must overlap. */
 export function slice(span: Span & Partial<StampedSpan>, start: number, end: number): StampedSpan {

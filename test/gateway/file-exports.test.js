@@ -202,3 +202,17 @@ test('a write left in a stalled node is dropped if a peer has written that file,
   await other.ok(WRITE, 0, text('newer'));
   assert.equal(await left.status(WRITE, 0, text('late')), 'closed', 'it may have been sent during the stall');
 });
+
+test('a stalled write is dropped if its client comes back to the same node and writes those bytes, and only then', async (t) => {
+  const { ino, viaA } = await disk(t, 'again');
+  const [overtaken, spared, again] = [await viaA(), await viaA(), await viaA()];
+  const held = gate();
+  const write = a.fs.writer.write.bind(a.fs.writer);
+  t.mock.method(a.fs.writer, 'write', (...args) => held.pass().then(() => write(...args)), { times: 2 });
+  const old = [overtaken.status(WRITE, 0, text('older')), spared.status(WRITE, 5, text('aside'))];
+  await sleep(5500);
+  await again.ok(WRITE, 0, text('newer'));
+  held.open();
+  assert.deepEqual(await Promise.all(old), ['closed', 'OK']);
+  assert.equal(`${await b.read(ino, 0, 10)}`, 'neweraside');
+});

@@ -2,4 +2,6 @@
  * Every seed that has failed on the product's own code, with what it showed. A change to the simulator gives a seed
  * another meaning, so each fault in the product has a direct test as well.
  */
-export const FAILED_SEEDS = new Map([]);
+export const FAILED_SEEDS = new Map([
+  [328, 'a stalled NBD write landed on newer ones that had come through the same node'],
+]);
