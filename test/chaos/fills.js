@@ -60,12 +60,12 @@ export class Fills {
   /** First to where nodes refuse new names and still remove old ones, then to etcd's own alarm. */
   async #fillEtcd() {
     await this.client.make('create', this.directory, 'victim');
-    await this.#addBallastUntil((status) => status.dbSizeInUse > QUOTA_BYTES * 0.81 || isAlarmed(status));
+    await this.#addBallastUntil(isNearlyFull);
     let isTried = (this.#isRepairing = false);
     const tried = this.#tryNearlyFull().finally(() => (isTried = true));
     // Ballast that seemed to be lost may yet arrive and raise the alarm early. The removal then waits for the repair.
     const overfill = async () => {
-      await until('a nearly full etcd to be tried', async () => isTried || isAlarmed(await this.#status()));
+      await until('a nearly full etcd to be tried', async () => isTried || isAlarmed(await this.#keepNearlyFull()));
       await this.#addBallastUntil(isAlarmed);
       await sleep(3000);
       this.#isRepairing = true;
@@ -85,6 +85,13 @@ export class Fills {
       await ok(client.call('remove', [directory, 'extra']));
     }
     await ok(client.call('remove', [directory, 'victim']));
+  }
+
+  /** History counts as used, so a compaction can make room again. Gives the status that it found. */
+  async #keepNearlyFull() {
+    const status = await this.#status();
+    if (status.dbSizeInUse && !isNearlyFull(status)) await this.#addBallastUntil(isNearlyFull);
+    return status;
   }
 
   /** Empty if the member does not answer. */
@@ -118,4 +125,5 @@ export class Fills {
 }
 
 const isAlarmed = ({ errors = [] }) => errors.some((text) => text.includes('NOSPACE'));
+const isNearlyFull = (status) => status.dbSizeInUse > QUOTA_BYTES * 0.81 || isAlarmed(status);
 const until = (what, probe) => eventually(what, probe, LIMIT_MS);

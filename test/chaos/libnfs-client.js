@@ -32,6 +32,8 @@ export class LibnfsClient {
     this.#host = chaos.random.pick(chaos.deployment.nodes);
     this.#relay = spawn(chaos.relay, { stdio: ['pipe', 'pipe', 'inherit'] });
     this.#replies = createInterface(this.#relay.stdout)[Symbol.asyncIterator]();
+    // The call fails when it finds no reply.
+    this.#relay.stdin.on('error', () => {});
     cleanup(t, () => this.#relay.kill());
   }
 
@@ -45,7 +47,7 @@ export class LibnfsClient {
       const patienceMs = Math.round(random.between(200, 2500));
       const words = [this.#host.address, call.xid, patienceMs, procedure, ...args, data?.toString('hex')];
       this.#relay.stdin.write(`${words.join(' ')}\n`);
-      reply = JSON.parse((await this.#replies.next()).value);
+      reply = JSON.parse((await this.#replies.next()).value ?? assert.fail(`the relay of ${this.name} has ended`));
       if (reply.status) {
         const { data: read, status, ...results } = reply;
         Object.assign(call, results, { status: status.replace(/^NFS3(ERR)?_/, ''), endMs: performance.now() });

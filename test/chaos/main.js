@@ -124,31 +124,35 @@ async function checkAftermath(t, chaos, { keeper, root }) {
     assert.equal(/^.*\n\s+at .*/m.exec(readFileSync(log, 'utf8'))?.[0], undefined, `${name} crashed`);
 }
 
+/** Called before the cleanup, which makes the clients that are still at work fail too. */
+function report(failure) {
+  if (failure) console.error(new Date(), failure);
+  return failure;
+}
+
 const { values } = parseArgs({ options: { minutes: { type: 'string', default: '1' }, seed: { type: 'string' } } });
 const [minutes, seed] = [Number(values.minutes), Number(values.seed ?? randomInt(1e6))];
 assert(minutes > 0 && Number.isInteger(seed), '--minutes takes a positive number, and --seed a whole one');
 const folder = mkdtempSync(join(process.env.TMPDIR ?? '/var/tmp', 'etcfs-chaos-'));
 console.log(`Seed ${seed}. The history and the logs are in ${folder}, and stay there if the run fails.`);
 
-const failure = await withCleanup(
-  (t) =>
-    new Promise((resolve) => {
-      setTimeout(() => resolve(new Error('promise 6: the run hangs')), (minutes + SPARE_MINUTES) * 60_000);
-      const chaos = new Chaos(t, folder, seed, resolve);
-      const run = async () => {
-        chaos.relay = await buildRelay(t);
-        await chaos.deployment.start();
-        await checkAftermath(t, chaos, await storm(t, chaos, minutes));
-        for (const [what, times] of [...chaos.history.counts].sort()) console.log(`${times}\t${what}`);
-        if (minutes >= LONG_MINUTES)
-          assert.deepEqual(
-            MUST_OCCUR.filter((what) => !chaos.history.counts.has(what)),
-            [],
-          );
-      };
-      run().then(resolve, resolve);
-    }),
+const failure = await withCleanup((t) =>
+  new Promise((resolve) => {
+    setTimeout(() => resolve(new Error('promise 6: the run hangs')), (minutes + SPARE_MINUTES) * 60_000);
+    const chaos = new Chaos(t, folder, seed, resolve);
+    const run = async () => {
+      chaos.relay = await buildRelay(t);
+      await chaos.deployment.start();
+      await checkAftermath(t, chaos, await storm(t, chaos, minutes));
+      for (const [what, times] of [...chaos.history.counts].sort()) console.log(`${times}\t${what}`);
+      if (minutes >= LONG_MINUTES)
+        assert.deepEqual(
+          MUST_OCCUR.filter((what) => !chaos.history.counts.has(what)),
+          [],
+        );
+    };
+    run().then(resolve, resolve);
+  }).then(report),
 );
-if (failure) console.error(new Date(), failure);
-else rmSync(folder, { recursive: true });
+if (!failure) rmSync(folder, { recursive: true });
 process.exit(failure ? 1 : 0);
