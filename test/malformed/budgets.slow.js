@@ -3,8 +3,9 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { startCluster } from '../support/cluster.js';
+import * as nbd from '../support/nbd.js';
 import { callMessage, handleOf, NFS, ok, opaque, ROOT, xdr } from '../support/nfs.js';
-import { cleanup, inParallel } from '../support/system.js';
+import { cleanup, freePort, inParallel } from '../support/system.js';
 import { Tcp } from '../support/tcp.js';
 import { assertUnharmed, CAPPED } from './capped-node.js';
 
@@ -18,30 +19,41 @@ const CONNECTIONS_EACH = 4;
 async function cappedNode(t) {
   const exports = ['/ 127.0.0.0/8(rw,no_root_squash,insecure)'];
   const { addNode, etcd } = await startCluster(t, { nodes: 0, size: '1G', exports });
-  const node = await addNode('capped', ['--lease-ttl', '60s'], CAPPED);
-  const file = await handleOf(node.nfs.create(await handleOf(node.nfs.mount()), 'file'));
+  const nbdPort = await freePort();
+  const exporting = ['--nbd-listen', `127.0.0.1:${nbdPort}`, '--nbd-export', 'file=/file'];
+  const node = await addNode('capped', [...exporting, '--lease-ttl', '60s'], CAPPED);
+  const file = await handleOf(node.nfs.create(await handleOf(node.nfs.mount()), 'file', { size: 64 * MIB }));
   await ok(node.nfs.write(file, 0, Buffer.alloc(MIB, 'old')));
-  return { node, file, etcd: etcd.members[0].process };
+  return { node, file, nbdPort, etcd: etcd.members[0].process };
 }
 
-/** Sends `count` calls on every connection, each ending in `data`, reads no reply, and waits until no more are taken. */
+/** Sends `count` heads on every socket, each with `data`, until no more are taken. Resolves to whether any are left. */
+async function offer(sockets, count, nextHead, data = Buffer.alloc(0)) {
+  let sent = 0;
+  async function send(socket) {
+    for (let left = count; left > 0 && !socket.destroyed; left--, sent++) {
+      socket.write(nextHead());
+      await new Promise((resolve) => socket.write(data, resolve));
+    }
+  }
+  for (const socket of sockets) void send(socket);
+  for (let before; before !== sent; await sleep(2000)) before = sent;
+  return sent < count * sockets.length;
+}
+
+/** Offers the same call on many connections, and reads no reply. */
 async function flood(t, node, count, call, data = Buffer.alloc(0)) {
   const sockets = await inParallel(ADDRESSES * CONNECTIONS_EACH, 8, async (index) => {
     const tcp = await Tcp.open(node.port, { localAddress: `127.0.1.${1 + (index % ADDRESSES)}` });
     cleanup(t, () => tcp.close());
     return tcp.socket.pause();
   });
-  let [xid, sent] = [0, 0];
-  async function send(socket) {
-    for (let left = count; left > 0 && !socket.destroyed; left--, sent++) {
-      const head = callMessage({ xid: ++xid, program: NFS, user: ROOT, ...call });
-      socket.write(xdr(0x8000_0000 + head.length + data.length, head));
-      await new Promise((resolve) => socket.write(data, resolve));
-    }
+  let xid = 0;
+  function nextHead() {
+    const head = callMessage({ xid: ++xid, program: NFS, user: ROOT, ...call });
+    return xdr(0x8000_0000 + head.length + data.length, head);
   }
-  for (const socket of sockets) void send(socket);
-  for (let before; before !== sent; await sleep(2000)) before = sent;
-  return { sockets, isHeldBack: sent < count * sockets.length };
+  return { sockets, isHeldBack: await offer(sockets, count, nextHead, data) };
 }
 
 test('replies that nobody reads stay within the cap, and another client gets its own', TIME_CAP, async (t) => {
@@ -69,3 +81,17 @@ for (const [size, bytes, count] of [
     assertUnharmed(node);
   });
 }
+
+test('NBD replies that nobody reads, and NBD writes that must wait, stay within the cap', TIME_CAP, async (t) => {
+  const { node, nbdPort, etcd } = await cappedNode(t);
+  const [reader, writer] = await inParallel(2, 1, () => nbd.RawNbd.open(t, nbdPort, 'file'));
+  const data = Buffer.alloc(32 * MIB, 'new');
+  await writer.ok(nbd.WRITE, 0, data);
+  await offer([reader.socket], 64, () => nbd.requestBytes(nbd.READ, 0, data.length));
+  assert.deepEqual(await writer.ok(nbd.READ, 0, data.length), data);
+  etcd.signal('SIGSTOP');
+  const isHeldBack = await offer([writer.socket], 64, () => nbd.requestBytes(nbd.WRITE, 0, data.length), data);
+  etcd.signal('SIGCONT');
+  assertUnharmed(node);
+  assert(isHeldBack);
+});

@@ -183,6 +183,18 @@ limit('an NBD read or write has 32 MiB, and an option 64 KiB', async (t) => {
   await assertEdge(65_536, option, 'UNSUP', 'closed');
 });
 
+limit('NBD has 2,048 connections', async (t) => {
+  const greeted = () =>
+    nbd.RawNbd.greet(t, nbdPort).then(
+      () => 'greeted',
+      ({ message }) => message,
+    );
+  await inParallel(2047, 64, async () => assert.equal(await greeted(), 'greeted'));
+  // The last connection of an earlier test may still be closing.
+  await eventually('the last to be let in', async () => (await greeted()) === 'greeted');
+  assert.equal(await greeted(), 'closed');
+});
+
 limit('an extended attribute has a name of 255 bytes, and a value of 65,536', async (t) => {
   const set = async (name, value) => {
     const args = ['xattr', 'set', '/', 'user.'.padEnd(name, 'n'), 'v'.repeat(value)];
