@@ -338,7 +338,7 @@ test('a damaged record fails its own file, and the locks of a deleted file go', 
 
 test("a lock and a wait outlive their node, and the address's next node calls back with no grace period", async () => {
   const file = await newFile();
-  await addNode('heir', ['--listen', '0.0.0.0:22049']);
+  await addNode('heir', ['--listen', '0.0.0.0:13049']);
   addAddress(FLOATING);
   const doomed = await addNode('doomed', ['--listen', `${FLOATING}:32049`]);
   await one.lock(file);
@@ -350,5 +350,5 @@ test("a lock and a wait outlive their node, and the address's next node calls ba
   assert.deepEqual([await moved.lock(file, { reclaim: true }), await moved.unlock(file)], ['GRANTED', 'GRANTED']);
   addAddress(FLOATING);
   assert.equal((await hostTwo.next(5)).from, `tcp ${FLOATING}`);
-  assert.equal((await moved.with({}, await udp(ONE, FLOATING, 22049)).test(file)).owner, '1@two');
+  assert.equal((await moved.with({}, await udp(ONE, FLOATING, 13049)).test(file)).owner, '1@two');
 });

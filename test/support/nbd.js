@@ -208,18 +208,18 @@ export async function nbdProxy(t, serverPort) {
       else link.server.write(bytes);
     });
   });
-  await once(proxy.listen(0, '127.0.0.1'), 'listening');
+  const port = await freePort();
+  await once(proxy.listen(port, '127.0.0.1'), 'listening');
   cleanup(t, () => (proxy.close(), links.forEach(({ client, server }) => (client.destroy(), server.destroy()))));
   const holding = () => links.filter(({ held }) => held);
   const network = {
     serverPort,
-    uri: `nbd://127.0.0.1:${proxy.address().port}`,
+    uri: `nbd://127.0.0.1:${port}`,
     exportNames: () => links.flatMap(({ opening }) => /etcfs\/\w+\/\w+\/\d+\/\w{64}/.exec(opening) ?? []),
     hold: () => links.forEach((link) => (link.held = [])),
     heldBytes: () => holding().reduce((sum, { held }) => sum + Buffer.concat(held).length, 0),
     /** Drops the clients that it holds, and takes no new ones for a while. */
     async refuseWhile(wait) {
-      const { port } = proxy.address();
       proxy.close();
       for (const { client } of holding()) client.destroy();
       await wait();

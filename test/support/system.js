@@ -46,18 +46,29 @@ export function scratch(t) {
   return directory;
 }
 
-/** Below the ports that the kernel hands to outgoing connections, so that one stays free across a restart. */
+/** A server at that address, or nothing if it is taken. */
+async function listenIfFree(address) {
+  try {
+    const server = createServer().listen(address).unref();
+    await once(server, 'listening');
+    return server;
+  } catch (error) {
+    if (error.code !== 'EADDRINUSE') throw error;
+  }
+}
+
+/**
+ * A port that stays free until its server starts, and across a restart. It is below those that the kernel hands out,
+ * and an abstract socket of its name keeps other tests from it for as long as this process lives.
+ */
 export async function freePort() {
   for (;;) {
     const port = 15_000 + Math.floor(Math.random() * 15_000);
-    const server = createServer().listen(port, '127.0.0.1');
-    if (
-      await once(server, 'listening').then(
-        () => once(server.close(), 'close'),
-        () => false,
-      )
-    )
-      return port;
+    const isClaimed = await listenIfFree({ path: `\0etcfs-test-port-${port}` });
+    const probe = isClaimed && (await listenIfFree({ host: '127.0.0.1', port }));
+    if (!probe) continue;
+    await once(probe.close(), 'close');
+    return port;
   }
 }
 
