@@ -60,7 +60,7 @@ test('a cluster is grown, drained and fenced while it serves', async (t) => {
     assert.equal(await ctl.refusal('fence', 'x'), 'there has never been a node x');
     const freeBytes = async () => Number((await ok(c.nfs.fsstat(root))).freeBytes);
     const before = await freeBytes();
-    a.process.signal('SIGSTOP');
+    await a.process.freeze();
     const fenced = await ctl.json('fence', 'a');
     assert.deepEqual(fenced, {
       node: 'a',

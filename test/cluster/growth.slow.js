@@ -63,7 +63,7 @@ test('a disk behind a gateway grows too, and a fence there needs no confirmation
   const parts = [1, 2, 3].map((byte) => Buffer.alloc(MIB, byte));
   for (const [index, part] of parts.entries()) await ok(a.nfs.write(file, index * MIB, part));
 
-  a.process.signal('SIGSTOP');
+  await a.process.freeze();
   assert.deepEqual((await ctl.json('fence', 'a')).quarantinedArenas, []);
   assert.deepEqual(await etcd.raw.keys('free_arena:'), ['free_arena:0', 'free_arena:1']);
   assert((await b.nfs.contents(file)).equals(Buffer.concat(parts)));

@@ -12,7 +12,7 @@ test('a process has ended only if this machine can prove it', async (t) => {
   const child = launch(t, 'sleep', ['600']);
   const startTicks = readFileSync(`/proc/${child.pid}/stat`, 'latin1').split(' ')[21];
   const fate = (changes) => host.fateOf({ ...host.process, pid: child.pid, startTicks, ...changes });
-  child.signal('SIGSTOP');
+  await child.freeze();
   assert.equal(await fate({}), 'running');
   assert.equal(await fate({ startTicks: '1' }), 'ended', 'its number was given to another');
   assert.equal(await fate({ boot: 'earlier' }), host.process.machine ? 'ended' : 'unknown');

@@ -39,7 +39,7 @@ for (const lease of ['600s', '2s']) {
     const { verifier } = await ok(a.nfs.write(locked, 0, text('unstable'), { stable: false }));
     const abandoned = new Nfs(await Tcp.open(a.port));
 
-    a.process.signal('SIGSTOP');
+    await a.process.freeze();
     const old = Promise.allSettled([abandoned.write(unlocked, 0, text('older')), abandoned.remove(root, 'later')]);
     for (const file of [locked, unlocked]) await ok(b.nfs.write(file, 0, text('newer')));
     await ok(b.nfs.create(root, 'later'));

@@ -92,7 +92,7 @@ test('a frozen node shows as a broken lock, a fence and a quarantined arena, and
   const c = await addNode('c', ['--lease-ttl', '2s']);
   const file = await handleOf(c.nfs.create(root, 'held'));
   await ok(c.nfs.write(file, 0, Buffer.from('unstable'), { stable: false }));
-  c.process.signal('SIGSTOP');
+  await c.process.freeze();
   assert.equal((await growth(a, () => ok(a.nfs.getattr(file))))('etcfs_lock_breaks_total'), 1);
   const fences = async (node) => (await scrape(node))['etcfs_fences_total{result="done"}'];
   await eventually('the fence', async () => (await fences(a)) + (await fences(b)) > 0);
@@ -105,7 +105,7 @@ test('a frozen node shows as a broken lock, a fence and a quarantined arena, and
 
 test('while etcd is frozen a scrape is answered, without the figures that it cannot know', async () => {
   const [{ process: member }] = etcd.members;
-  member.signal('SIGSTOP');
+  await member.freeze();
   const [samples, ready, { status }] = await Promise.all([scrape(a), readiness(a), route(a, '/healthz')]);
   member.signal('SIGCONT');
   assert.deepEqual([ready, status], ['503 text/plain waiting for etcd\n', 200]);

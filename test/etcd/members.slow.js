@@ -48,7 +48,7 @@ test('a three-member etcd works through leader loss, a silent member, compaction
   );
 
   for (const { process } of etcd.members) {
-    process.signal('SIGSTOP');
+    await process.freeze();
     await work.progress();
     process.signal('SIGCONT');
     await work.progress();
@@ -80,7 +80,7 @@ test('a member cut off from the others ends its watches and fails its reads, and
     new AbortController().signal,
   );
   await eventually('the watch', () => events > 0);
-  for (const { process } of others) process.signal('SIGSTOP');
+  for (const { process } of others) await process.freeze();
   await assert.rejects(watch, /no leader/);
   await assert.rejects(client.get({ op: 'get', key: 'head' }), /no leader/);
 });
@@ -92,8 +92,7 @@ test('a member that is cut off, and does not know it yet, decides no comparison 
   const client = etcdClient(t, { endpoints: [alone.url] });
   const compare = (key) => client.txn(txn([present(key)], []));
   assert.deepEqual([(await compare('head')).succeeded, (await compare('none')).results], [true, []]);
-  for (const member of etcd.members) if (member !== alone) member.process.signal('SIGSTOP');
-  await sleep(50);
+  for (const member of etcd.members) if (member !== alone) await member.process.freeze();
   await assert.rejects(compare('head'), { fault: 'unsure' });
 });
 
@@ -104,8 +103,7 @@ test('a call that needs longer than the first deadline gets it, also between qui
   await head();
   const { process } = etcd.members[0];
   async function answeredAfter(delayMs) {
-    process.signal('SIGSTOP');
-    await sleep(200);
+    await process.freeze();
     const [answer] = await Promise.allSettled([head(), sleep(delayMs).then(() => process.signal('SIGCONT'))]);
     await head();
     return answer.status === 'fulfilled';

@@ -42,7 +42,7 @@ test('a write in flight from a frozen node never reaches the arena that a peer h
   a.nfs.write(old, 4096, Buffer.alloc(MIB, 'stale')).catch(() => {});
   await eventually('the write to leave the node', () => proxy.heldBytes() > MIB);
   a.nfs.transport.close();
-  a.process.signal('SIGSTOP');
+  await a.process.freeze();
   const data = Buffer.alloc(3 * MIB, 'fresh');
   await inParallel(3, 1, (mib) => ok(b.nfs.write(fresh, mib * MIB, data.subarray(mib * MIB, (mib + 1) * MIB))));
   assert.deepEqual([await raw.keys('arena:'), b.logs('fenced a node').length], [['arena:b/0'], 1]);
@@ -113,7 +113,7 @@ test("with no fence asked for, a dead node's connection is still closed", async 
     args: ['--lease-ttl', '2s'],
   });
   await ok(nfs.write(await handleOf(nfs.create(root, 'f')), 0, Buffer.of(1)));
-  node.process.signal('SIGSTOP');
+  await node.process.freeze();
   await eventually('the patrol', () => gateway.process.stderr.includes('it is no member'));
 });
 

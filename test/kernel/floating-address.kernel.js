@@ -39,7 +39,7 @@ test("the manual's keepalived moves the address from a frozen node after its sil
   await ok(nfs.write(file, 0, Buffer.from('before')));
 
   const frozenAtMs = performance.now();
-  first.process.signal('SIGSTOP');
+  await first.process.freeze();
   await eventually('the address to move', second.holdsAddress);
   assert(performance.now() - frozenAtMs >= LEAST_SILENCE_MS);
   await ok(nfs.write(file, 6, Buffer.from(' after')));

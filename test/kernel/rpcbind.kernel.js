@@ -53,7 +53,7 @@ test('a node registers with a real rpcbind, shares NSM with rpc.statd, and leave
   assert.equal(await at((port) => port === '2049'), OURS.join());
   await second.process.stop();
   await weHave('the entries after a neighbour has left', OURS);
-  rpcbind.signal('SIGSTOP');
+  await rpcbind.freeze();
   // Linux asks for FSINFO as it mounts, and the reply waits for a look at rpcbind.
   const local = hardMount(t, () => 2049, { host: HOST });
   for (let looks = 0; looks < 2; looks++) await ok(local.fsinfo(await handleOf(local.mount())));

@@ -69,7 +69,7 @@ for (const [size, bytes, count] of [
 ]) {
   test(`${size} writes that must wait for etcd stay in their sockets`, TIME_CAP, async (t) => {
     const { node, file, etcd } = await cappedNode(t);
-    etcd.signal('SIGSTOP');
+    await etcd.freeze();
     const call = { procedure: WRITE, args: [opaque(file), BigInt(MIB), bytes, FILE_SYNC, bytes] };
     const { sockets, isHeldBack } = await flood(t, node, count, call, Buffer.alloc(bytes, 'new'));
     assertUnharmed(node);
@@ -89,7 +89,7 @@ test('NBD replies that nobody reads, and NBD writes that must wait, stay within 
   await writer.ok(nbd.WRITE, 0, data);
   await offer([reader.socket], 64, () => nbd.requestBytes(nbd.READ, 0, data.length));
   assert.deepEqual(await writer.ok(nbd.READ, 0, data.length), data);
-  etcd.signal('SIGSTOP');
+  await etcd.freeze();
   const isHeldBack = await offer([writer.socket], 64, () => nbd.requestBytes(nbd.WRITE, 0, data.length), data);
   etcd.signal('SIGCONT');
   assertUnharmed(node);

@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { spawn, spawnSync } from 'node:child_process';
 import { once } from 'node:events';
 import { mkdtempSync, rmSync } from 'node:fs';
+import { readdir, readFile } from 'node:fs/promises';
 import { createServer } from 'node:net';
 import { join } from 'node:path';
 import { after } from 'node:test';
@@ -81,6 +82,12 @@ export async function eventually(what, probe, limitMs = 45_000) {
   assert.fail(`gave up waiting for ${what}`);
 }
 
+async function isFrozen(pid) {
+  const threads = await readdir(`/proc/${pid}/task`);
+  const status = (id) => readFile(`/proc/${pid}/task/${id}/status`, 'latin1').catch(() => 'it has just ended');
+  return (await Promise.all(threads.map(status))).every((text) => /^State:\s+T/m.test(text));
+}
+
 /** A child process that dies with the test at the latest. */
 export function launch(t, command, args, options = {}) {
   const child = spawn('setpriv', ['--pdeathsig', 'KILL', '--', command, ...args], {
@@ -94,6 +101,8 @@ export function launch(t, command, args, options = {}) {
     /** Its status, or the signal that ended it. */
     exited: once(child, 'close').then(([status, signal]) => (running.status = status ?? signal)),
     signal: (name) => child.kill(name),
+    /** The other threads of a process work on until the one that takes SIGSTOP gets a core, so this waits for them all. */
+    freeze: () => (child.kill('SIGSTOP'), eventually(`${command} to freeze`, () => isFrozen(child.pid))),
     stop: (name = 'SIGTERM') => (child.kill(name), running.exited),
   };
   child.stdout.on('data', (text) => (running.stdout += text));

@@ -1,6 +1,9 @@
 import assert from 'node:assert/strict';
+import { statSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { test } from 'node:test';
-import { eventually, freePort, inParallel, launch, repository } from './system.js';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { eventually, freePort, inParallel, launch, repository, scratch } from './system.js';
 
 // By chance alone, some thirty of twice this many would be drawn twice.
 const PORTS = 500;
@@ -19,4 +22,21 @@ test('no port is handed out twice, in one process or across two, though nothing 
   const ours = await inParallel(PORTS, 8, freePort);
   await eventually('the ports of the other process', () => other.stdout.endsWith('\n'));
   assert.equal(new Set([...ours, ...JSON.parse(other.stdout)]).size, 2 * PORTS);
+});
+
+test('no thread of a frozen process works on', async (t) => {
+  const path = join(scratch(t), 'progress');
+  writeFileSync(path, '');
+  const work = `for (const file = fs.openSync(${JSON.stringify(path)}, 'a'); ; ) fs.writeSync(file, '.');`;
+  const script = `new worker_threads.Worker(${JSON.stringify(`const fs = require('fs'); ${work}`)}, { eval: true })`;
+  const child = launch(t, process.execPath, ['-e', script]);
+  const progress = () => statSync(path).size;
+  for (let round = 0, reached = 0; round < 40; round++) {
+    await eventually('progress', () => progress() > reached);
+    await child.freeze();
+    reached = progress();
+    await sleep(10);
+    assert.equal(progress(), reached);
+    child.signal('SIGCONT');
+  }
 });
