@@ -199,6 +199,8 @@ test('a stable write that is answered late does not show a size below a later wr
 
 test('pending data is published unasked once a file has too much', async () => {
   const node = await addNode('bound');
+  // On a slow machine the periodic publication would come first, and the bound never be reached.
+  node.fs.files.sweep = async () => {};
   const ino = await node.create('bound');
   await inParallel(4096, 64, (index) => node.write(ino, index * B, 'x', false));
   assert.notDeepEqual(await raw.keys(`extent:${ino}/`), []);

@@ -76,6 +76,8 @@ test('after compaction past its watch, a node starts over with true names and tr
 
 test('requests that arrive together share one barrier, and cached records need nothing more', async () => {
   const node = await addNode('barrier');
+  // This waits for the scan of the extents, whose reads would be counted too.
+  await node.fs.capacity();
   await node.stat(ROOT_INO);
   const calls = [];
   node.etcdTaps.get = node.etcdTaps.txn = (real, request) => (calls.push(request.key), real(request));
