@@ -65,8 +65,8 @@ async function listenIfFree(address) {
 export async function freePort() {
   for (;;) {
     const port = 15_000 + Math.floor(Math.random() * 15_000);
-    const isClaimed = await listenIfFree({ path: `\0etcfs-test-port-${port}` });
-    const probe = isClaimed && (await listenIfFree({ host: '127.0.0.1', port }));
+    const claim = await listenIfFree({ path: `\0etcfs-test-port-${port}` });
+    const probe = claim && (await listenIfFree({ host: '127.0.0.1', port }));
     if (!probe) continue;
     await once(probe.close(), 'close');
     return port;

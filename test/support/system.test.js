@@ -27,9 +27,10 @@ test('no port is handed out twice, in one process or across two, though nothing 
 test('no thread of a frozen process works on', async (t) => {
   const path = join(scratch(t), 'progress');
   writeFileSync(path, '');
-  const work = `for (const file = fs.openSync(${JSON.stringify(path)}, 'a'); ; ) fs.writeSync(file, '.');`;
-  const script = `new worker_threads.Worker(${JSON.stringify(`const fs = require('fs'); ${work}`)}, { eval: true })`;
-  const child = launch(t, process.execPath, ['-e', script]);
+  const work = `
+    const { openSync, writeSync } = require('node:fs');
+    for (const file = openSync(${JSON.stringify(path)}, 'a'); ; ) writeSync(file, '.');`;
+  const child = launch(t, process.execPath, ['-e', 'new worker_threads.Worker(process.argv[1], { eval: true })', work]);
   const progress = () => statSync(path).size;
   for (let round = 0, reached = 0; round < 40; round++) {
     await eventually('progress', () => progress() > reached);
